@@ -1,0 +1,191 @@
+// Attention for a few tokens, straight from the cache's bytes, with a head's channels across the lanes.
+//
+// Keys are cut into segments at fixed places, which threads take separately. A token's result is therefore
+// the same bits whether it is decoded alone or verified among other draft tokens.
+#pragma once
+
+#include "attention.h"
+
+namespace lb {
+namespace {
+
+constexpr i64 kFewTokens = 16;
+
+class FewTokenAttention {
+ public:
+  explicit FewTokenAttention(const Attention& attention)
+      : a_(attention), segments_(ceil_div(attention.keys, kSegment)), stride_(attention.cache.dim + kLanes) {}
+
+  void allocate(Arena& arena) { partials_ = arena.take<float>(tasks() * a_.rows * stride_); }
+  i64 tasks() const { return a_.pairs() * segments_; }
+
+  void run(i64 task) const {
+    const i64 pair = task / segments_, segment = task % segments_;
+    with_rows(a_.cache.format, [&](auto format) {
+      for (i64 row = 0; row < a_.rows; row += kMostRows) {
+        with_count<kMostRows>(a_.rows - row, [&](auto count) {
+          attend<decltype(format), decltype(count)::value>(pair, segment, row);
+        });
+      }
+    });
+  }
+
+  // Joins the segments of one token's heads.
+  void collect(i64 batch, i64 token, float* out) const {
+    const i64 dim = a_.cache.dim;
+    for (i64 head = 0; head < a_.block.heads; ++head) {
+      const i64 pair = a_.pair_of(batch, head), row = a_.row_of(token, head);
+      float top = kNoScore, total = 0, sums[kMaxHeadDim];
+      for (i64 s = 0; s < segments_; ++s) top = std::fmax(top, partial(pair, s, row)[dim]);
+      for (i64 d = 0; d < dim; d += kLanes) store(sums + d, zeros());
+      for (i64 s = 0; s < segments_; ++s) {
+        const float* part = partial(pair, s, row);
+        const float weight = part[dim] == top ? 1 : std::exp(part[dim] - top);
+        total += weight * part[dim + 1];
+        for (i64 d = 0; d < dim; d += kLanes)
+          store(sums + d, fma(load(part + d), splat(weight), load(sums + d)));
+      }
+      a_.finish(sums, total, out + head * a_.block.head_dim);
+    }
+  }
+
+ private:
+  static constexpr i64 kSegment = 256;
+  static constexpr int kMostRows = kManyRegisters ? 4 : 3, kKeysAtOnce = kManyRegisters ? 4 : 2;
+  static constexpr int kVectorsAtOnce = kManyRegisters ? 4 : 2;
+  using Weights = float[kSegment];
+
+  // [weighted sums of values][largest score][sum of weights]
+  float* partial(i64 pair, i64 segment, i64 row) const {
+    return partials_ + ((pair * a_.rows + row) * segments_ + segment) * stride_;
+  }
+
+  template <class Rows, int kRows>
+  LB_NOINLINE void attend(i64 pair, i64 segment, i64 first_row) const {
+    const CacheView& cache = a_.cache;
+    const i64 first = segment * kSegment, count = lesser(kSegment, a_.keys - first);
+    const u8 *keys = cache.key(0, pair, first), *values = cache.value(0, pair, first);
+    alignas(64) Weights weights[kRows], value_scales;
+    for (i64 key = 0; key < count; key += kLanes) {
+      const i64 here = lesser(kLanes, count - key);
+      if (first_row == 0) {
+        for (i64 line = 0; line < kLanes * cache.key_bytes; line += 64) {
+          prefetch(keys, (key + 4 * kLanes) * cache.key_bytes + line);
+          prefetch(values, key * cache.value_bytes + line);
+        }
+      }
+      score<Rows, kRows>(a_.query(pair, first_row), keys + key * cache.key_bytes, here, weights, key);
+      if constexpr (Rows::kRowScale)
+        store(value_scales + key, row_scales(values + key * cache.value_bytes, cache.value_bytes, here));
+    }
+    float* out[kRows];
+    for (int r = 0; r < kRows; ++r) {
+      out[r] = partial(pair, segment, first_row + r);
+      soften(pair, first_row + r, first, count, weights[r], out[r] + cache.dim);
+      if constexpr (Rows::kRowScale)
+        for (i64 key = 0; key < count; key += kLanes)
+          store(weights[r] + key, load(weights[r] + key) * load(value_scales + key));
+    }
+    i64 d = 0;
+    for (; d + kVectorsAtOnce * kLanes <= cache.dim; d += kVectorsAtOnce * kLanes)
+      mix<Rows, kRows, kVectorsAtOnce>(values, count, weights, d, out);
+    for (; d < cache.dim; d += kLanes) mix<Rows, kRows, 1>(values, count, weights, d, out);
+  }
+
+  // The scales of up to sixteen rows of bytes.
+  LB_INLINE F row_scales(const u8* rows, i64 stride, i64 count) const {
+    std::uint16_t halves[kLanes] = {};
+    for (i64 i = 0; i < count; ++i) std::memcpy(halves + i, rows + i * stride + a_.cache.dim, sizeof *halves);
+    return load_bf16(halves);
+  }
+
+  // Scores of up to sixteen keys. Their lane sums fold pairwise into one vector, a key in each lane.
+  template <class Rows, int kRows>
+  LB_INLINE void score(const float* queries, const u8* keys, i64 count, Weights* scores, i64 at) const {
+    const CacheView& cache = a_.cache;
+    const i64 dim = cache.dim, query_dim = cache.query_dim, stride = cache.key_bytes;
+    auto products = [&](i64 from, i64 to, auto read, F* out) LB_LAMBDA {
+      F folded[kRows][kLanes / kKeysAtOnce];
+      for (int step = 0; step < kLanes / kKeysAtOnce; ++step) {
+        F sums[kRows][kKeysAtOnce];
+        const u8* rows[kKeysAtOnce];
+        unroll<kKeysAtOnce>([&](auto k) LB_LAMBDA {
+          rows[k] = keys + lesser(step * kKeysAtOnce + k, count - 1) * stride;
+          unroll<kRows>([&](auto r) LB_LAMBDA { sums[r][k] = zeros(); });
+        });
+        for (i64 d = from; d < to; d += kLanes) {
+          unroll<kKeysAtOnce>([&](auto k) LB_LAMBDA {
+            const F key = read(rows[k], d);
+            unroll<kRows>([&](auto r) LB_LAMBDA {
+              sums[r][k] = fma(key, load(queries + r * query_dim + d), sums[r][k]);
+            });
+          });
+        }
+        unroll<kRows>([&](auto r) LB_LAMBDA { folded[r][step] = fold<kKeysAtOnce>(sums[r]); });
+      }
+      unroll<kRows>([&](auto r) LB_LAMBDA { out[r] = fold<kLanes / kKeysAtOnce>(folded[r]); });
+    };
+    F main[kRows], wide[kRows];
+    const F scales = Rows::kRowScale ? row_scales(keys, stride, count) : splat(1);
+    products(0, dim, [&](const u8* row, i64 d) LB_LAMBDA { return Rows::read(row, d, dim); }, main);
+    for (int r = 0; r < kRows; ++r) store(scores[r] + at, main[r] * scales);
+    if (!cache.wide_count) return;
+    products(dim, query_dim, [&](const u8* row, i64 d) LB_LAMBDA { return cache.read_wide(row, d); }, wide);
+    for (int r = 0; r < kRows; ++r) store(scores[r] + at, load(scores[r] + at) + wide[r]);
+  }
+
+  template <int kCount>
+  static LB_INLINE F fold(const F* vectors) {
+    if constexpr (kCount == 1) {
+      return vectors[0];
+    } else {
+      return pair_sums(fold<kCount / 2>(vectors), fold<kCount / 2>(vectors + kCount / 2));
+    }
+  }
+
+  // Scores to unnormalised softmax weights, in place.
+  void soften(i64 pair, i64 row, i64 first, i64 count, float* scores, float* top_and_total) const {
+    const i64 begin = a_.first_key(row) - first, end = a_.end_key(row) - first;
+    const Array mask = a_.call.mask.data ? a_.mask_row(pair, row) : Array{};
+    F tops = splat(kNoScore), total = zeros();
+    for (i64 key = 0; key < count; key += kLanes) {
+      F value = a_.capped(load(scores + key));
+      if (mask.data) value = masked(value, a_.mask_at(mask, first + key));
+      if (key + kLanes > end) value = first_lanes(value, end - key, splat(-kInfinity));
+      if (key < begin) value = first_lanes(splat(-kInfinity), begin - key, value);
+      store(scores + key, value);
+      tops = max(value, tops);
+    }
+    const float top = max_of(tops);
+    for (i64 key = 0; key < count; key += kLanes) {
+      const F weight = exp(load(scores + key) + -top);
+      store(scores + key, weight);
+      total = total + weight;
+    }
+    top_and_total[0] = top;
+    top_and_total[1] = sum_of(total);
+  }
+
+  template <class Rows, int kRows, int kVectors>
+  LB_INLINE void mix(const u8* values, i64 count, const Weights* weights, i64 d, float* const* out) const {
+    const i64 dim = a_.cache.dim, stride = a_.cache.value_bytes;
+    F sums[kRows][kVectors];
+    unroll<kRows * kVectors>([&](auto i) LB_LAMBDA { sums[i / kVectors][i % kVectors] = zeros(); });
+    for (i64 key = 0; key < count; ++key, values += stride) {
+      unroll<kVectors>([&](auto v) LB_LAMBDA {
+        const F value = Rows::read(values, d + v * kLanes, dim);
+        unroll<kRows>([&](auto r) LB_LAMBDA { sums[r][v] = fma(value, splat(weights[r][key]), sums[r][v]); });
+      });
+    }
+    unroll<kRows * kVectors>([&](auto i) LB_LAMBDA {
+      store(out[i / kVectors] + d + i % kVectors * kLanes, sums[i / kVectors][i % kVectors]);
+    });
+  }
+
+  const Attention& a_;
+  i64 segments_, stride_;
+  float* partials_ = nullptr;
+};
+
+}  // namespace
+}  // namespace lb

@@ -1,0 +1,184 @@
+// The rows of the KV cache: one head of one token each. ipex_lowbit/kv/codecs.py has the same layouts.
+//
+// A head is padded with zeros to whole vectors. The quantized formats hold it after a Hadamard rotation,
+// which spreads large channels over the others; queries are rotated to match, and attention's output back.
+#pragma once
+
+#include "grids.h"
+#include "rows.h"
+
+namespace lb {
+namespace {
+
+constexpr i64 kMaxHeadDim = 512, kMaxWide = 32;
+
+LB_INLINE F splat_bf16(const u8* p) {
+  std::uint16_t half;
+  std::memcpy(&half, p, sizeof half);
+  return from_bits(splat_int(int(std::uint32_t(half) << 16)));
+}
+
+// Stores a scale as bf16, rounded away from zero so that nothing is clipped, and returns its inverse.
+LB_INLINE float write_scale(u8* p, float scale) {
+  std::uint32_t word;
+  std::memcpy(&word, &scale, sizeof word);
+  word = scale == scale ? (word + 0xffff) & 0xffff0000 : 0x7fc00000;
+  const std::uint16_t half = std::uint16_t(word >> 16);
+  std::memcpy(p, &half, sizeof half);
+  std::memcpy(&scale, &word, sizeof word);
+  return inverse(scale);
+}
+
+template <DType kType>
+struct FloatRows {
+  static constexpr i64 bytes(i64 dim) { return dim * size_of(kType); }
+  static LB_INLINE F read(const u8* row, i64 d, i64) {
+    return load(advance({const_cast<u8*>(row), kType}, d));
+  }
+  static constexpr bool kRowScale = false;
+  static void write(u8* row, const float* head, i64 dim) {
+    for (i64 d = 0; d < dim; d += kLanes)
+      store(advance({row, kType}, d),
+            kType == kF16 ? clamp(load(head + d), -kMaxF16, kMaxF16) : load(head + d));
+  }
+};
+
+// [one int8 or E4M3 byte per channel][scale]. `read` leaves the scale to its caller.
+template <bool kFloat>
+struct ByteRows {
+  static constexpr i64 bytes(i64 dim) { return dim + 2; }
+  static LB_INLINE F read(const u8* row, i64 d, i64) {
+    return kFloat ? load_fp8<4>(row + d) : to_float(load_i8(row + d));
+  }
+  static constexpr bool kRowScale = true;
+  static void write(u8* row, const float* head, i64 dim) {
+    using E4M3 = Grid<Fp8<4>>;
+    F largest = zeros();
+    for (i64 d = 0; d < dim; d += kLanes) largest = max(largest, abs(load(head + d)));
+    const float gain = write_scale(row + dim, max_of(largest) / (kFloat ? E4M3::kPeak : 127));
+    for (i64 d = 0; d < dim; d += kLanes) {
+      const F x = load(head + d) * gain;
+      store_i8(row + d, kFloat ? E4M3::code(E4M3::nearest(x)) : truncate(round(x)));
+    }
+  }
+};
+
+// [8 bytes per 16 channels: channel j in the low nibble of byte j, channel j + 8 in the high][their scales].
+struct NibbleRows {
+  static constexpr i64 bytes(i64 dim) { return dim / 2 + dim / 8; }
+  static LB_INLINE F read(const u8* row, i64 d, i64 dim) {
+    static constexpr std::int32_t kShifts[kLanes] = {28, 28, 28, 28, 28, 28, 28, 28,
+                                                     24, 24, 24, 24, 24, 24, 24, 24};
+    const I codes = shift_right(shift_left(load_i8_twice(row + (d >> 1)), load_int(kShifts)), 28);
+    return to_float(codes) * splat_bf16(row + (dim >> 1) + (d >> 3));
+  }
+  static constexpr bool kRowScale = false;
+  static void write(u8* row, const float* head, i64 dim) {
+    for (i64 d = 0; d < dim; d += kLanes) {
+      const F x = load(head + d);
+      const float high = max_of(x), low = -max_of(zeros() - x);
+      const float gain = write_scale(row + dim / 2 + d / 8, (high < -low ? low : high) / -8);
+      u8 codes[kLanes];
+      store_i8(codes, truncate(round(clamp(x * gain, -8, 7))));
+      for (int j = 0; j < 8; ++j) row[d / 2 + j] = u8((codes[j] & 15) | codes[j + 8] << 4);
+    }
+  }
+};
+
+template <class Body>
+LB_INLINE void with_rows(CacheFormat format, Body body) {
+  switch (format) {
+    case kCacheF32:
+      return body(FloatRows<kF32>());
+    case kCacheF16:
+      return body(FloatRows<kF16>());
+    case kCacheBF16:
+      return body(FloatRows<kBF16>());
+    case kCacheInt8:
+      return body(ByteRows<false>());
+    case kCacheFp8:
+      return body(ByteRows<true>());
+    case kCacheInt4:
+      return body(NibbleRows());
+  }
+}
+
+struct HadamardSigns {
+  float at[kLanes][kLanes];
+  constexpr HadamardSigns() : at() {
+    for (int i = 0; i < kLanes; ++i)
+      for (int j = 0; j < kLanes; ++j) at[i][j] = 0x6996 >> (i & j) & 1 ? -1.f : 1.f;  // The parity of i & j.
+  }
+};
+
+// Rotates runs of the largest power of two that divides `dim`. The rotation is its own inverse.
+inline void hadamard(float* head, i64 dim) {
+  static constexpr HadamardSigns kSigns;
+  const i64 run = dim & -dim;
+  const float gain = 1 / std::sqrt(float(run));
+  for (i64 d = 0; d < dim; d += kLanes) {
+    F sum = zeros();
+    for (int i = 0; i < kLanes; ++i) sum = fma(splat(head[d + i]), load(kSigns.at[i]), sum);
+    store(head + d, sum * gain);
+  }
+  for (i64 step = kLanes; step < run; step *= 2) {
+    for (i64 d = 0; d < dim; d += kLanes) {
+      if (d & step) continue;
+      const F a = load(head + d), b = load(head + d + step);
+      store(head + d, a + b);
+      store(head + d + step, a - b);
+    }
+  }
+}
+
+// A cache with its sizes worked out. A key row ends with its wide channels, and so does a prepared query.
+struct CacheView : Cache {
+  i64 kv_heads, head_dim, dim, query_dim, key_bytes, value_bytes = 0;
+
+  CacheView(const Cache& cache, const Block& block)
+      : Cache(cache),
+        kv_heads(block.kv_heads),
+        head_dim(block.head_dim),
+        dim(round_up(head_dim, kLanes)),
+        query_dim(dim + round_up(wide_count, kLanes)) {
+    with_rows(format, [&](auto rows) { value_bytes = decltype(rows)::bytes(dim); });
+    key_bytes = value_bytes + 2 * wide_count;
+  }
+
+  bool rotated() const { return format >= kCacheInt8; }
+  u8* key(i64 batch, i64 head, i64 token) const { return keys + index(batch, head, token) * key_bytes; }
+  u8* value(i64 batch, i64 head, i64 token) const { return values + index(batch, head, token) * value_bytes; }
+
+  // The sixteen wide channels of a key row that meet channel `d` and on of a prepared query.
+  LB_INLINE F read_wide(const u8* row, i64 d) const {
+    return load_f16_pairs(row + value_bytes + 2 * (d - dim), int(wide_count - (d - dim)) / 2);
+  }
+
+  // Brings a query or a key into the basis of the stored keys: `query_dim` numbers.
+  void prepare(float* out, const float* head, i64 kv_head) const {
+    read_row(out, floats(head), head_dim);
+    for (i64 d = dim; d < query_dim; d += kLanes) store(out + d, zeros());
+    for (i64 i = 0; i < wide_count; ++i) std::swap(out[dim + i], out[wide[kv_head * wide_count + i]]);
+    if (rotated()) hadamard(out, dim);
+  }
+
+  void write(i64 batch, i64 head, i64 token, const float* new_key, const float* new_value) const {
+    float row[kMaxHeadDim + kMaxWide];
+    u8* key_row = key(batch, head, token);
+    with_rows(format, [&](auto rows) {
+      prepare(row, new_key, head);
+      rows.write(key_row, row, dim);
+      for (i64 i = 0; i < wide_count; i += kLanes)
+        store({key_row + value_bytes, kF16}, i, wide_count, clamp(load(row + dim + i), -kMaxF16, kMaxF16));
+      read_row(row, floats(new_value), head_dim);
+      if (rotated()) hadamard(row, dim);
+      rows.write(value(batch, head, token), row, dim);
+    });
+  }
+
+ private:
+  i64 index(i64 batch, i64 head, i64 token) const { return (batch * kv_heads + head) * capacity + token; }
+};
+
+}  // namespace
+}  // namespace lb

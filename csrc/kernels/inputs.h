@@ -1,0 +1,173 @@
+// A matmul's activations, in the form that its weight format multiplies with.
+#pragma once
+
+#include "codecs.h"
+#include "rows.h"
+
+namespace lb {
+namespace {
+
+// The tokens that one pass over the weights serves: as many as have their sums in registers.
+constexpr int kTileTokens = kManyRegisters ? 6 : 4;
+
+struct RoundedBlock {
+  std::int8_t codes[kBlockCols];
+  float scale;
+  union {
+    std::int32_t offset;  // -zero * (sum of codes), which cancels the weights' zero point
+    float sum;            // scale * (sum of codes), for weights with a minimum instead
+  };
+};
+
+class Input {
+ public:
+  enum Kind { kFloats, kPerBlock, kPerToken };
+
+  Input() = default;
+  explicit Input(const Linear& linear) : linear_(&linear), blocks_(blocks_in(linear.cols)) {
+    with_codec(linear.format, [&](auto codec) {
+      using Codec = decltype(codec);
+      if constexpr (Codec::kInteger) {
+        kind_ = Codec::kRowScale ? kPerToken : kPerBlock;
+        zero_ = Codec::kZero;
+      }
+    });
+  }
+
+  void allocate(Arena& arena, i64 tokens) {
+    tile_ = lesser(kTileTokens, ceil_div(tokens, greater(1, ceil_div(tokens, kTileTokens))));
+    // The odd vector keeps rows of a power-of-two width out of each other's cache sets.
+    stride_ = blocks_ * kBlockCols + kLanes;
+    if (kind_ == kFloats) {
+      floats_ = arena.take<float>(tokens * stride_);
+    } else if (tokens) {
+      rounded_ = arena.take<RoundedBlock>(round_up(tokens, tile_) * blocks_);
+    }
+  }
+
+  Kind kind() const { return kind_; }
+  i64 tile() const { return tile_; }
+  i64 stride() const { return stride_; }
+  float* row(i64 token) const { return floats_ + token * stride_; }
+  // The tokens of a tile are interleaved block by block, so that a tile reads one stream.
+  RoundedBlock* blocks(i64 token) const { return rounded_ + token / tile_ * tile_ * blocks_ + token % tile_; }
+
+  bool serves(const Input& other) const {
+    if (kind_ != other.kind_ || zero_ != other.zero_) return false;
+    const Linear &a = *linear_, &b = *other.linear_;
+    return kind_ != kPerToken || (*a.static_scale == *b.static_scale &&
+                                  !std::memcmp(a.input_scale, b.input_scale, a.cols * sizeof(float)));
+  }
+
+  void put(i64 token, Array from) const {
+    const i64 cols = linear_->cols;
+    if (kind_ == kPerToken) return put_token(token, from);
+    const Row row = row_of(token);
+    for (i64 i = 0; i < cols; i += kBlockCols)
+      put_block(row, i / kBlockCols, load(from, i, cols), load(from, i + kLanes, cols));
+  }
+
+  // Not for kPerToken, whose scale needs the whole row.
+  LB_INLINE void put_block(i64 token, i64 block, F low, F high) const {
+    put_block(row_of(token), block, low, high);
+  }
+
+ private:
+  struct Row {
+    float* floats;
+    RoundedBlock* blocks;
+  };
+
+  LB_INLINE Row row_of(i64 token) const {
+    return kind_ == kFloats ? Row{row(token), nullptr} : Row{nullptr, blocks(token)};
+  }
+
+  LB_INLINE void put_block(Row row, i64 block, F low, F high) const {
+    if (kind_ == kFloats) {
+      store(row.floats + block * kBlockCols, low);
+      store(row.floats + block * kBlockCols + kLanes, high);
+      return;
+    }
+    const float scale = max_of(max(abs(low), abs(high))) * (1 / 127.f), gain = inverse(scale);
+    RoundedBlock& out = row.blocks[block * tile_];
+    describe(out, scale, sum_of(write_codes(out, low * gain, high * gain)));
+  }
+
+  // The first block describes the whole token.
+  void put_token(i64 token, Array from) const {
+    const i64 cols = linear_->cols;
+    const Array smoothing = floats(linear_->input_scale);
+    auto smoothed = [&](i64 i) LB_LAMBDA { return load(from, i, cols) * load(smoothing, i, cols); };
+    float scale = *linear_->static_scale;
+    if (scale == 0) {
+      F largest = zeros();
+      for (i64 i = 0; i < cols; i += kLanes) largest = max(largest, abs(smoothed(i)));
+      scale = max_of(largest) * (1 / 127.f);
+    }
+    const float gain = inverse(scale);
+    RoundedBlock* out = blocks(token);
+    F sums = zeros();
+    for (i64 i = 0; i < cols; i += kBlockCols)
+      sums = sums + write_codes(out[i / kBlockCols * tile_], clamp(smoothed(i) * gain, -127, 127),
+                                clamp(smoothed(i + kLanes) * gain, -127, 127));
+    describe(*out, scale, sum_of(sums));
+  }
+
+  static LB_INLINE F write_codes(RoundedBlock& out, F low, F high) {
+    low = round(low), high = round(high);
+    store_i8(out.codes, truncate(low));
+    store_i8(out.codes + kLanes, truncate(high));
+    return low + high;
+  }
+
+  // A NaN or an infinity among the inputs makes `sum` NaN. It goes into the scale, and so reaches the output.
+  LB_INLINE void describe(RoundedBlock& out, float scale, float sum) const {
+    const bool finite = sum == sum;
+    out.scale = finite ? scale : sum;
+    if (zero_) {
+      out.offset = finite ? -zero_ * std::int32_t(sum) : 0;
+    } else {
+      out.sum = scale * sum;
+    }
+  }
+
+  const Linear* linear_ = nullptr;
+  Kind kind_ = kFloats;
+  int zero_ = 0;
+  i64 blocks_ = 0, tile_ = 1, stride_ = 0;
+  float* floats_ = nullptr;
+  RoundedBlock* rounded_ = nullptr;
+};
+
+// Linears that read the same activations. These are rounded once for all that agree on how.
+class Readers {
+ public:
+  void add(const Linear& linear) {
+    const Input input(linear);
+    int slot = 0;
+    while (slot < distinct_ && !inputs_[slot].serves(input)) ++slot;
+    if (slot == distinct_) inputs_[distinct_++] = input;
+    linears_[count_] = &linear;
+    slots_[count_++] = slot;
+  }
+
+  void allocate(Arena& arena, i64 tokens) {
+    for (int i = 0; i < distinct_; ++i) inputs_[i].allocate(arena, tokens);
+  }
+
+  void put(i64 token, Array from) const {
+    for (int i = 0; i < distinct_; ++i) inputs_[i].put(token, from);
+  }
+
+  const Linear& linear(int index) const { return *linears_[index]; }
+  const Input& input(int index) const { return inputs_[slots_[index]]; }
+
+ private:
+  static constexpr int kMost = 5;  // Q, K and V, and the gate and up projections of a parallel block.
+  const Linear* linears_[kMost];
+  Input inputs_[kMost];
+  int slots_[kMost], count_ = 0, distinct_ = 0;
+};
+
+}  // namespace
+}  // namespace lb

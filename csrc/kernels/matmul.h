@@ -1,0 +1,196 @@
+// Activations times one strip of a weight matrix: two panels, so 32 outputs for each token.
+//
+// Every output sums its terms in the same order whatever the tile, so a token's result does not depend on the
+// tokens beside it or on the number of threads.
+#pragma once
+
+#include "inputs.h"
+
+namespace lb {
+namespace {
+
+constexpr int kStrip = 2 * kLanes;
+// From this many tokens on, decoding a strip once is cheaper than decoding it in every tile.
+constexpr i64 kExpandFrom = 24;
+
+// A range of memory that a tile prefetches while it computes: `step` bytes with each block.
+struct Ahead {
+  const u8* data;
+  i64 step;
+  LB_INLINE void fetch(i64 block) const {
+    for (i64 line = 0; line < step; line += 64) prefetch(data, block * step + line);
+  }
+};
+
+template <class Codec, int kTokens, int kPanels>
+LB_NOINLINE void integer_tile(const u8* weights, i64 panel_stride, i64 blocks, const RoundedBlock* x,
+                              i64 x_stride, float* out, Ahead ahead) {
+  F sums[kTokens][kPanels];
+  Dot<Codec::kMaxCode> dots[kTokens][kPanels];
+  auto each_sum = [&](auto body) LB_LAMBDA {
+    unroll<kTokens>([&](auto t) LB_LAMBDA { unroll<kPanels>([&](auto p) LB_LAMBDA { body(t, p); }); });
+  };
+  auto start = [&](auto t, auto p) LB_LAMBDA { dots[t][p].start(Codec::kHasMinimum ? 0 : x[t].offset); };
+  const RoundedBlock* const first = x;
+  const u8* block = weights + Codec::kPanelHeader;
+
+  each_sum([&](auto t, auto p) LB_LAMBDA { sums[t][p] = zeros(); });
+  if constexpr (Codec::kRowScale) each_sum(start);
+  for (i64 b = 0; b < blocks; ++b, block += Codec::kBytes, x += x_stride) {
+    ahead.fetch(b);
+    if constexpr (!Codec::kRowScale) each_sum(start);
+    unroll<kGroups>([&](auto g) LB_LAMBDA {
+      constexpr int kGroup = decltype(g)::value;
+      I codes[kPanels];
+      unroll<kPanels>([&](auto p)
+                          LB_LAMBDA { codes[p] = Codec::template group<kGroup>(block + p * panel_stride); });
+      each_sum([&](auto t, auto p) LB_LAMBDA {
+        dots[t][p].template add<kGroup>(codes[p], splat_word(x[t].codes + 4 * kGroup));
+      });
+    });
+    if constexpr (!Codec::kRowScale) {
+      each_sum([&](auto t, auto p) LB_LAMBDA {
+        const u8* own = block + p * panel_stride;
+        sums[t][p] = fma(to_float(dots[t][p].total()), Codec::scale(own) * x[t].scale, sums[t][p]);
+        if constexpr (Codec::kHasMinimum) sums[t][p] = fma(Codec::minimum(own), splat(x[t].sum), sums[t][p]);
+      });
+    }
+  }
+  each_sum([&](auto t, auto p) LB_LAMBDA {
+    if constexpr (Codec::kRowScale) {
+      const F row_scales = from_bits(load_int(weights + p * panel_stride));
+      sums[t][p] = to_float(dots[t][p].total()) * (row_scales * first[t].scale);
+    }
+    store(out + t * kStrip + p * kLanes, sums[t][p]);
+  });
+}
+
+template <class Codec, int kTokens, int kPanels>
+LB_NOINLINE void float_tile(const u8* block, i64 panel_stride, i64 blocks, const float* x, i64 x_stride,
+                            float* out, Ahead ahead) {
+  F sums[kTokens][kPanels], scales[kPanels];
+  unroll<kTokens * kPanels>([&](auto i) LB_LAMBDA { sums[i / kPanels][i % kPanels] = zeros(); });
+  for (i64 b = 0; b < blocks; ++b, block += Codec::kBytes, x += kBlockCols) {
+    ahead.fetch(b);
+    unroll<kPanels>([&](auto p) LB_LAMBDA { scales[p] = Codec::scale(block + p * panel_stride); });
+    for (int k = 0; k < kBlockCols; ++k) {
+      unroll<kPanels>([&](auto p) LB_LAMBDA {
+        const F column = Codec::column(block + p * panel_stride, k, scales[p]);
+        unroll<kTokens>([&](auto t)
+                            LB_LAMBDA { sums[t][p] = fma(column, splat(x[t * x_stride + k]), sums[t][p]); });
+      });
+    }
+  }
+  unroll<kTokens * kPanels>([&](auto i) LB_LAMBDA {
+    store(out + i / kPanels * kStrip + i % kPanels * kLanes, sums[i / kPanels][i % kPanels]);
+  });
+}
+
+// `next` is the strip that this thread is likely to need next. It is fetched evenly during this one.
+template <class Codec>
+void multiply_panels(const u8* weights, i64 panel_stride, i64 blocks, const Input& input, i64 tokens,
+                     float* out, const u8* next, i64 next_bytes) {
+  const i64 tile = input.tile(), tiles = ceil_div(tokens, tile);
+  const i64 step = round_up(ceil_div(next_bytes, 2 * tiles * blocks), 32);
+  for (i64 token = 0, fetched = 0; token < tokens; token += tile) {
+    with_count<kTileTokens>(lesser(tile, tokens - token), [&](auto count) {
+      constexpr int kTokens = decltype(count)::value, kPanels = kManyRegisters || kTokens == 1 ? 2 : 1;
+      for (int p = 0; p < 2; p += kPanels) {
+        const Ahead ahead = fetched < next_bytes ? Ahead{next + fetched, kPanels * step} : Ahead{next, 0};
+        fetched += ahead.step * blocks;
+        const u8* panel = weights + p * panel_stride;
+        float* sums = out + token * kStrip + p * kLanes;
+        if constexpr (Codec::kInteger) {
+          integer_tile<Codec, kTokens, kPanels>(panel, panel_stride, blocks, input.blocks(token), tile, sums,
+                                                ahead);
+        } else {
+          float_tile<Codec, kTokens, kPanels>(panel, panel_stride, blocks, input.row(token), input.stride(),
+                                              sums, ahead);
+        }
+      }
+    });
+  }
+}
+
+// A row-major float matrix has no row in a lane, so its products are summed across lanes.
+template <DType kType, int kTokens>
+LB_NOINLINE void dense_tile(const Linear& linear, i64 first_row, const float* x, i64 x_stride, float* out) {
+  constexpr int kRows = kManyRegisters ? 4 : 1;
+  const i64 cols = linear.cols;
+  for (int r = 0; r < kStrip; r += kRows) {
+    F sums[kTokens][kRows];
+    Array rows[kRows];
+    unroll<kRows>([&](auto i) LB_LAMBDA {
+      rows[i] = advance({linear.weight.data, kType}, lesser(first_row + r + i, linear.rows - 1) * cols);
+      unroll<kTokens>([&](auto t) LB_LAMBDA { sums[t][i] = zeros(); });
+    });
+    auto add = [&](i64 k, auto read) LB_LAMBDA {
+      unroll<kRows>([&](auto i) LB_LAMBDA {
+        const F weights = read(rows[i]);
+        unroll<kTokens>([&](auto t)
+                            LB_LAMBDA { sums[t][i] = fma(weights, load(x + t * x_stride + k), sums[t][i]); });
+      });
+    };
+    i64 k = 0;
+    for (; k + kLanes <= cols; k += kLanes)
+      add(k, [&](Array row) LB_LAMBDA { return load(advance(row, k)); });
+    if (k < cols) add(k, [&](Array row) LB_LAMBDA { return load(row, k, cols); });
+    unroll<kTokens * kRows>([&](auto i) LB_LAMBDA {
+      out[i / kRows * kStrip + r + i % kRows] = sum_of(sums[i / kRows][i % kRows]);
+    });
+  }
+}
+
+inline void multiply_dense(const Linear& linear, i64 first_row, const Input& input, i64 tokens, float* out) {
+  for (i64 token = 0; token < tokens; token += kTileTokens) {
+    with_count<kTileTokens>(tokens - token, [&](auto count) {
+      constexpr int kTokens = decltype(count)::value;
+      const DType dtype = linear.weight.dtype;
+      auto* tile = dtype == kF32   ? dense_tile<kF32, kTokens>
+                   : dtype == kF16 ? dense_tile<kF16, kTokens>
+                                   : dense_tile<kBF16, kTokens>;
+      tile(linear, first_row, input.row(token), input.stride(), out + token * kStrip);
+    });
+  }
+}
+
+// The scratch memory that `multiply_strip` needs.
+constexpr i64 expanded_bytes(i64 cols, i64 tokens) {
+  return tokens < kExpandFrom ? 0 : 2 * panel_bytes<Expanded<255, true>>(cols);
+}
+
+// out[token][0..31] = rows first_row.. of the linear, with its bias. `first_row` is a multiple of 16. Outputs
+// past the last row hold no meaning.
+inline void multiply_strip(const Linear& linear, i64 first_row, const Input& input, i64 tokens, float* out,
+                           u8* expanded) {
+  if (linear.format == kDense) multiply_dense(linear, first_row, input, tokens, out);
+  with_codec(linear.format, [&](auto codec) {
+    using Codec = decltype(codec);
+    const i64 blocks = blocks_in(linear.cols), bytes = panel_bytes<Codec>(linear.cols);
+    const u8* weights = panel_of<Codec>(linear, first_row / kLanes);
+    const i64 panels_left = ceil_div(linear.rows - first_row, kLanes);
+    const i64 stride = panels_left > 1 ? bytes : 0;  // A last, odd panel is computed twice.
+    const u8* next = weights + bytes + stride;
+    const i64 next_bytes = greater(0, lesser(2, panels_left - 2)) * bytes;
+    if constexpr (Codec::kInteger) {
+      if (!Codec::kRowScale && tokens >= kExpandFrom) {
+        using Wide = Expanded<Codec::kMaxCode, Codec::kHasMinimum>;
+        for (i64 p = 0; p < 2; ++p)
+          for (i64 b = 0; b < blocks; ++b)
+            Wide::template fill<Codec>(expanded + (p * blocks + b) * Wide::kBytes,
+                                       weights + p * stride + b * Codec::kBytes);
+        return multiply_panels<Wide>(expanded, blocks * Wide::kBytes, blocks, input, tokens, out, next,
+                                     next_bytes);
+      }
+    }
+    multiply_panels<Codec>(weights, stride, blocks, input, tokens, out, next, next_bytes);
+  });
+  if (!linear.bias.data) return;
+  for (int half = 0; half < kStrip; half += kLanes) {
+    const F bias = load(linear.bias, first_row + half, linear.rows);
+    for (float* at = out + half; at < out + tokens * kStrip; at += kStrip) store(at, load(at) + bias);
+  }
+}
+
+}  // namespace
+}  // namespace lb

@@ -1,0 +1,194 @@
+// Float weights to packed panels. Sixteen rows are rounded side by side, one in each lane.
+#pragma once
+
+#include <type_traits>
+
+#include "grids.h"
+#include "rows.h"
+
+namespace lb {
+namespace {
+
+struct Columns {
+  F at[kBlockCols];
+
+  Columns(const Linear& shape, Array source, i64 panel, i64 first_col) {
+    for (int half = 0; half < kBlockCols; half += kLanes) {
+      auto row = [&](int lane) LB_LAMBDA {
+        const i64 index = panel * kLanes + lane;
+        return index < shape.rows ? load(advance(source, index * shape.cols), first_col + half, shape.cols)
+                                  : zeros();
+      };
+      transpose(row, [&](int k, F column) LB_LAMBDA { at[half + k] = column; });
+    }
+  }
+
+  template <class Op>
+  F fold(F start, Op op) const {
+    for (const F& column : at) start = op(start, column);
+    return start;
+  }
+  F lowest() const {
+    return fold(at[0], [](F a, F b) LB_LAMBDA { return min(a, b); });
+  }
+  F highest() const {
+    return fold(at[0], [](F a, F b) LB_LAMBDA { return max(a, b); });
+  }
+  F largest() const { return max(abs(lowest()), abs(highest())); }
+  bool finite() const {
+    return sum_of(fold(zeros(), [](F a, F b) LB_LAMBDA { return fma(b, zeros(), a); })) == 0;
+  }
+};
+
+struct Fit {
+  F scale, minimum;
+};
+
+// Rounds the block at each candidate scale, refits the scale (and minimum) by least squares, and keeps the
+// fit of least error. A weight's error counts by sqrt(w^2 + the block's mean w^2) times its column's
+// importance.
+template <class Values, bool kMinimum>
+Fit search(const Columns& block, const float* importance) {
+  const F low = block.lowest(), high = block.highest();
+  const F origin = kMinimum ? low : zeros();
+  const F peak = kMinimum ? high - low : if_less(high, abs(low), low, high);
+  // Working on x = (w - origin) / peak keeps every sum near 1, however large or small the weights are.
+  const F to_unit = inverse(peak), to_size = inverse(block.largest());
+  const F mean_square = block.fold(zeros(), [&](F sum, F w) LB_LAMBDA {
+    return fma(w * to_size, w * to_size, sum);
+  }) * (1.f / kBlockCols);
+  F x[kBlockCols], cost[kBlockCols], sum_c = zeros(), sum_x = zeros();
+  for (int k = 0; k < kBlockCols; ++k) {
+    const F size = block.at[k] * to_size;
+    x[k] = (block.at[k] - origin) * to_unit;
+    cost[k] = sqrt(fma(size, size, mean_square)) * importance[k];
+    sum_c = sum_c + cost[k];
+    sum_x = fma(cost[k], x[k], sum_x);
+  }
+
+  F best = zeros(), scale = splat(1 / Values::kPeak), minimum = zeros();
+  for (int candidate = 0; candidate < Values::kCandidates; ++candidate) {
+    const float gain = Values::kPeak * (Values::kFirst + Values::kStep * float(candidate));
+    const F shift =
+        splat((Values::kPeak - gain) / 2);  // With a minimum, the grid stretches about its middle.
+    F sum_q = zeros(), sum_qq = zeros(), sum_qx = zeros();
+    for (int k = 0; k < kBlockCols; ++k) {
+      const F q = Values::nearest(kMinimum ? fma(x[k], splat(gain), shift) : x[k] * gain),
+              weighted = cost[k] * q;
+      if constexpr (kMinimum) sum_q = sum_q + weighted;
+      sum_qq = fma(weighted, q, sum_qq);
+      sum_qx = fma(weighted, x[k], sum_qx);
+    }
+    const F mean_q = sum_q * inverse(sum_c), covariance = sum_qx - mean_q * sum_x;
+    const F slope = covariance * inverse(sum_qq - mean_q * sum_q), explained = slope * covariance;
+    scale = if_less(best, explained, slope, scale);
+    if constexpr (kMinimum)
+      minimum = if_less(best, explained, sum_x * inverse(sum_c) - slope * mean_q, minimum);
+    best = max(explained, best);
+  }
+  return {scale * peak, fma(minimum, peak, origin)};
+}
+
+// Stores the code of each column, code(k), where Codec::stored finds it.
+template <class Codec, class Code>
+void write_codes(u8* block, Code code) {
+  constexpr int kBits = Codec::kBits, kExtra = kBits - 4;
+  I planes[kBits];
+  for (I& plane : planes) plane = splat_int(0);
+  for (int k = 0; k < kBlockCols; ++k) {
+    const int group = k / 4;
+    auto place = [&](int plane, I value, int bit) {
+      planes[plane] = planes[plane] | shift_left(value, 8 * (k % 4) + bit);
+    };
+    const I value = code(k);
+    if constexpr (kBits == 8) {
+      place(group, value, 0);
+    } else {
+      place(group / 2, value & 15, 4 * (group % 2));
+      if constexpr (kExtra > 0) place(4 + group * kExtra / 8, shift_right(value, 4), group * kExtra % 8);
+    }
+  }
+  for (int plane = 0; plane < kBits; ++plane) store_int(block + Codec::kHeader + 64 * plane, planes[plane]);
+}
+
+// Halves round away from zero, which makes the codes those of GGUF's Q8_0.
+template <class Codec>
+void write_bytes(u8* out, const Columns& block, F scale) {
+  const F gain = inverse(scale);
+  write_codes<Codec>(out, [&](int k) {
+    const F x = block.at[k] * gain;
+    return truncate(x + with_sign(splat(0.49999997f), x)) + splat_int(128);
+  });
+}
+
+inline bool fits_f16(F a) { return max_of(abs(a)) <= kMaxF16; }
+
+// False if the block is too large for the format.
+template <class Codec>
+bool pack_block(u8* out, const Columns& block, const float* importance) {
+  if constexpr (std::is_same_v<Codec, Half<kF16>> || std::is_same_v<Codec, Half<kBF16>>) {
+    for (int k = 0; k < kBlockCols; ++k) store(Array{out + 2 * kLanes * k, Codec::kDType}, block.at[k]);
+    return max_of(block.largest()) <= (Codec::kDType == kF16 ? kMaxF16 : 0x1.fep127f);
+  } else if constexpr (std::is_same_v<Codec, Uniform<8, false>>) {
+    const F scale = block.largest() / splat(127);
+    store_f16(out, scale);
+    write_bytes<Codec>(out, block, scale);
+    return fits_f16(scale);
+  } else {
+    using Values = Grid<Codec>;
+    constexpr bool kMinimum = Codec::kHeader == 64;
+    const Fit fit = search<Values, kMinimum>(block, importance);
+    store_f16(out, fit.scale);
+    if constexpr (kMinimum) store_f16(out + 32, fit.minimum);
+    const F gain = inverse(rounded_to_f16(fit.scale)), minimum = rounded_to_f16(fit.minimum);
+    auto code = [&](int k) { return Values::code(Values::nearest((block.at[k] - minimum) * gain)); };
+    if constexpr (Codec::kInteger) {
+      write_codes<Codec>(out, code);
+    } else {
+      for (int k = 0; k < kBlockCols; ++k) store_i8(out + Codec::kHeader + kLanes * k, code(k));
+    }
+    return fits_f16(fit.scale) && fits_f16(fit.minimum);
+  }
+}
+
+template <class Codec>
+Status pack_panel(const Linear& target, Array source, const float* importance, i64 panel) {
+  constexpr bool kRowScale = std::is_same_v<Codec, W8A8>;
+  u8* out = panel_of<Codec>(target, panel);
+  F row_scale = zeros();
+  if constexpr (kRowScale) {
+    for (i64 col = 0; col < target.cols; col += kBlockCols)
+      row_scale = max(row_scale, Columns(target, source, panel, col).largest() / splat(127));
+    store_int(out, bits(row_scale));
+  }
+  out += Codec::kPanelHeader;
+  for (i64 col = 0; col < target.cols; col += kBlockCols, out += Codec::kBytes) {
+    const Columns block(target, source, panel, col);
+    if (!block.finite()) return kNotFinite;
+    if constexpr (kRowScale) {
+      write_bytes<Codec>(out, block, row_scale);
+    } else {
+      float weights[kBlockCols];
+      for (int k = 0; k < kBlockCols; ++k)
+        weights[k] = col + k >= target.cols ? 0 : importance ? importance[col + k] : 1;
+      if (!pack_block<Codec>(out, block, weights)) return kTooLarge;
+    }
+  }
+  return kDone;
+}
+
+inline Status quantize(const Linear& target, Array source, const float* importance, int threads) {
+  std::atomic<Status> result{kDone};
+  with_codec(target.format, [&](auto codec) {
+    Team::run(threads, [&](Team& team) {
+      team.each(ceil_div(target.rows, kLanes), [&](i64 panel) {
+        if (const Status status = pack_panel<decltype(codec)>(target, source, importance, panel))
+          result = status;
+      });
+    });
+  });
+  return result;
+}
+
+}  // namespace
+}  // namespace lb

@@ -1,0 +1,106 @@
+// Work on one row of numbers: dtype conversion, norms, RoPE and activation functions.
+//
+// A scratch row is float32 with room for whole vectors. Callers' arrays are never touched past their end.
+#pragma once
+
+#include "../simd/simd.h"
+#include "../team.h"
+
+namespace lb {
+namespace {
+
+constexpr i64 size_of(DType dtype) { return dtype == kF32 ? 4 : dtype == kBool ? 1 : 2; }
+
+LB_INLINE Array advance(Array array, i64 count) {
+  return {static_cast<u8*>(array.data) + count * size_of(array.dtype), array.dtype};
+}
+
+// A bool reads as an additive mask: 0 for true and minus infinity for false.
+LB_INLINE F load(Array array) {
+  if (array.dtype == kF32) return load(static_cast<const float*>(array.data));
+  if (array.dtype == kF16) return load_f16(array.data);
+  if (array.dtype == kBF16) return load_bf16(array.data);
+  return if_less(abs(to_float(load_i8(array.data))), splat(0.5f), splat(-kInfinity), zeros());
+}
+
+LB_INLINE void store(Array array, F value) {
+  if (array.dtype == kF32) return store(static_cast<float*>(array.data), value);
+  if (array.dtype == kF16) return store_f16(array.data, value);
+  store_bf16(array.data, value);
+}
+
+// The vector at `index` of an array that ends at `end`, padded with zero bytes.
+LB_INLINE F load(Array array, i64 index, i64 end) {
+  if (index + kLanes <= end) return load(advance(array, index));
+  float padded[kLanes] = {};
+  if (index < end) std::memcpy(padded, advance(array, index).data, (end - index) * size_of(array.dtype));
+  return load(Array{padded, array.dtype});
+}
+
+LB_INLINE void store(Array array, i64 index, i64 end, F value) {
+  if (index + kLanes <= end) return store(advance(array, index), value);
+  float padded[kLanes];
+  store(Array{padded, array.dtype}, value);
+  if (index < end) std::memcpy(advance(array, index).data, padded, (end - index) * size_of(array.dtype));
+}
+
+LB_INLINE Array floats(const float* data) { return {const_cast<float*>(data), kF32}; }
+
+// Fills whole vectors of `row`, with zeros past `count`.
+inline void read_row(float* row, Array from, i64 count) {
+  for (i64 i = 0; i < count; i += kLanes) store(row + i, load(from, i, count));
+}
+
+// Writes exactly `count` numbers; `out` may be `row`.
+inline void normalize(float* out, const float* row, i64 count, const Norm& norm) {
+  const Array in = floats(row);
+  F mean = zeros(), squares = zeros();
+  if (norm.kind == kLayerNorm) {
+    for (i64 i = 0; i < count; i += kLanes) mean = mean + load(in, i, count);
+    mean = splat(sum_of(mean) / float(count));
+  }
+  for (i64 i = 0; i < count; i += kLanes) {
+    F centred = load(in, i, count) - mean;
+    if (i + kLanes > count) centred = first_lanes(centred, count - i, zeros());
+    squares = fma(centred, centred, squares);
+  }
+  const float gain = 1 / std::sqrt(sum_of(squares) / float(count) + float(norm.eps));
+  const float offset = float(norm.offset);
+  const Array weight = norm.weight, bias = norm.bias;
+  for (i64 i = 0; i < count; i += kLanes) {
+    F value = (load(in, i, count) - mean) * gain;
+    if (weight.data) value = value * (load(weight, i, count) + offset);
+    if (bias.data) value = value + load(bias, i, count);
+    store(floats(out), i, count, value);
+  }
+}
+
+// Rotate-half RoPE on the first `rotary_dim` channels of a head.
+inline void rotate(float* head, const float* cos, const float* sin, i64 rotary_dim) {
+  const i64 half = rotary_dim / 2;
+  const Array first = floats(head), second = floats(head + half);
+  for (i64 i = 0; i < half; i += kLanes) {
+    const F a = load(first, i, half), b = load(second, i, half);
+    store(first, i, half, a * load(cos + i) - b * load(sin + i));
+    store(second, i, half, fma(a, load(sin + half + i), b * load(cos + half + i)));
+  }
+}
+
+LB_INLINE F activate(Activation kind, F x) {
+  if (kind == kGelu) {
+    // erfc by Abramowitz and Stegun's formula 7.1.26, within 1.5e-7.
+    const F z = abs(x) * 0.70710678f, t = splat(1) / fma(z, splat(0.3275911f), splat(1));
+    F p = fma(t, splat(1.061405429f), splat(-1.453152027f));
+    p = fma(p, t, splat(1.421413741f));
+    p = fma(p, t, splat(-0.284496736f));
+    p = fma(p, t, splat(0.254829592f));
+    const F tail = p * t * exp(zeros() - z * z) * 0.5f;
+    return x * if_less(x, zeros(), tail, splat(1) - tail);
+  }
+  // (1 + tanh(u)) / 2 is sigmoid(2u), so both remaining functions are x times a sigmoid.
+  const F u = kind == kSilu ? x : x * fma(x * x, splat(0.0713548163f), splat(1.5957691216f));
+  return x / (exp(zeros() - u) + 1.f);
+}
+
+}  // namespace
+}  // namespace lb

@@ -1,0 +1,142 @@
+// Everything that depends on the compiler, the processor family or the operating system.
+#pragma once
+
+#include <cstdint>
+
+#if defined(__x86_64__) || defined(_M_X64)
+#define LB_X86 1
+#else
+#define LB_X86 0
+#endif
+
+#if defined(_MSC_VER)
+#include <intrin.h>
+#define LB_INLINE __forceinline
+#define LB_LAMBDA
+#define LB_NOINLINE __declspec(noinline)
+#else
+#define LB_INLINE inline __attribute__((always_inline))
+#define LB_LAMBDA __attribute__((always_inline))
+#define LB_NOINLINE __attribute__((noinline))
+#if LB_X86
+#include <cpuid.h>
+#endif
+#endif
+
+#if defined(_WIN32)
+#define LB_EXPORT __declspec(dllexport)
+extern "C" __declspec(dllimport) int __stdcall SwitchToThread();
+#else
+#include <sched.h>
+#define LB_EXPORT __attribute__((visibility("default")))
+#endif
+
+#if defined(_OPENMP)
+#include <omp.h>
+#endif
+
+// SIMDe lets the tests run an instruction set that the machine lacks.
+#if defined(LB_EMULATE)
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+#include <simde/x86/f16c.h>
+#include <simde/x86/fma.h>
+#define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+#elif LB_X86 && defined(__GNUC__) && !defined(__clang__)
+// gcc 12 warns about the undefined vectors in its own AVX-512 header (bug 105593).
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#elif LB_X86
+#include <immintrin.h>
+#endif
+
+// Pins a sum in its register. Otherwise gcc reassociates unrolled integer additions and spills them.
+#if defined(__GNUC__) && LB_X86 && !defined(LB_EMULATE)
+#define LB_PIN(vector) asm("" : "+v"(vector))
+#else
+#define LB_PIN(vector) (void)0
+#endif
+
+namespace lb {
+namespace {
+
+// A prefetch never faults, so the address may lie past the end of its buffer.
+LB_INLINE void prefetch(const void* base, std::int64_t offset) {
+  auto* address = reinterpret_cast<const char*>(reinterpret_cast<std::uintptr_t>(base) + offset);
+#if defined(__GNUC__)
+  __builtin_prefetch(address, 0, 3);
+#elif LB_X86
+  _mm_prefetch(address, _MM_HINT_T0);
+#endif
+}
+
+inline void spin_once() {
+#if LB_X86 && defined(_MSC_VER)
+  _mm_pause();
+#elif LB_X86
+  __builtin_ia32_pause();
+#endif
+}
+
+inline void yield_thread() {
+#if defined(_WIN32)
+  SwitchToThread();
+#else
+  sched_yield();
+#endif
+}
+
+// Runs body(rank) on up to `threads` threads of the OpenMP runtime, which the process shares with torch.
+template <class Body>
+void on_threads(int threads, Body body) {
+#if defined(_OPENMP)
+  if (threads > 1) {
+#pragma omp parallel num_threads(threads)
+    body(omp_get_thread_num());
+    return;
+  }
+#endif
+  (void)threads;
+  body(0);
+}
+
+struct CpuFeatures {
+  bool avx2, avx_vnni, avx512_vnni;
+};
+
+// What the processor has and the operating system saves the registers for.
+inline CpuFeatures cpu_features() {
+#if LB_X86
+  enum { kEax, kEbx, kEcx };
+  auto cpuid = [](int leaf, int subleaf, int reg) {
+    unsigned out[4] = {};
+#if defined(_MSC_VER)
+    __cpuidex(reinterpret_cast<int*>(out), leaf, subleaf);
+#else
+    __cpuid_count(leaf, subleaf, out[0], out[1], out[2], out[3]);
+#endif
+    return out[reg];
+  };
+  auto has = [](unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; };
+  constexpr unsigned kFmaOsxsaveAvxF16c = 1u << 12 | 1u << 27 | 1u << 28 | 1u << 29;
+  constexpr unsigned kAvx512FDqBwVl = 1u << 16 | 1u << 17 | 1u << 30 | 1u << 31;
+  if (cpuid(0, 0, kEax) < 7 || !has(cpuid(1, 0, kEcx), kFmaOsxsaveAvxF16c)) return {};
+#if defined(_MSC_VER)
+  unsigned saved = unsigned(_xgetbv(0));
+#else
+  unsigned saved;
+  asm volatile("xgetbv" : "=a"(saved) : "c"(0) : "edx");
+#endif
+  if (!has(saved, 0x6) || !has(cpuid(7, 0, kEbx), 1u << 5)) return {};
+  return {true, cpuid(7, 0, kEax) >= 1 && has(cpuid(7, 1, kEax), 1u << 4),
+          has(saved, 0xe6) && has(cpuid(7, 0, kEbx), kAvx512FDqBwVl) && has(cpuid(7, 0, kEcx), 1u << 11)};
+#else
+  return {};
+#endif
+}
+
+}  // namespace
+}  // namespace lb

@@ -1,0 +1,216 @@
+// Sixteen lanes in plain C++, for any little-endian processor. This is the definition of each operation.
+#pragma once
+
+#include <cmath>
+#include <cstring>
+#include <initializer_list>
+
+#include "../api.h"
+
+namespace lb {
+namespace {
+
+constexpr bool kManyRegisters = false;
+
+struct F {
+  float v[16];
+};
+struct I {
+  std::uint32_t v[16];
+};
+
+template <class Vector, class Lane>
+inline Vector lanes(Lane lane) {
+  Vector out;
+  for (int i = 0; i < 16; ++i) out.v[i] = lane(i);
+  return out;
+}
+
+template <class To>
+inline To read_as(const void* p, int index = 0) {
+  To value;
+  std::memcpy(&value, static_cast<const u8*>(p) + index * sizeof(To), sizeof(To));
+  return value;
+}
+
+inline float half_to_float(std::uint32_t half) {
+  const std::uint32_t magnitude = half & 0x7fff;
+  const std::uint32_t normal = (magnitude << 13) + (magnitude >= 0x7c00 ? 224u << 23 : 112u << 23);
+  const float value = magnitude < 0x400 ? float(magnitude) * 0x1p-24f : read_as<float>(&normal);
+  return half & 0x8000 ? -value : value;
+}
+
+inline std::uint16_t float_to_half(float x) {
+  const std::uint32_t word = read_as<std::uint32_t>(&x), magnitude = word & 0x7fffffff;
+  std::uint32_t half;
+  if (magnitude > 0x7f800000) {
+    half = 0x7e00;
+  } else if (magnitude >= 0x477ff000) {
+    half = 0x7c00;
+  } else if (magnitude < 0x38800000) {
+    half = std::uint32_t(std::nearbyint(std::fabs(x) * 0x1p24f));
+  } else {
+    half = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  }
+  return std::uint16_t(half | (word >> 16 & 0x8000));
+}
+
+inline F splat(float x) {
+  return lanes<F>([&](int) { return x; });
+}
+inline I splat_int(int x) {
+  return lanes<I>([&](int) { return x; });
+}
+inline F load(const float* p) { return read_as<F>(p); }
+inline I load_int(const void* p) { return read_as<I>(p); }
+inline I load_u16(const void* p) {
+  return lanes<I>([&](int i) { return read_as<std::uint16_t>(p, i); });
+}
+inline I load_i8(const void* p) {
+  return lanes<I>([&](int i) { return read_as<std::int8_t>(p, i); });
+}
+// Eight bytes, in both halves of the vector.
+inline I load_i8_twice(const void* p) {
+  return lanes<I>([&](int i) { return read_as<std::int8_t>(p, i % 8); });
+}
+// The first 2 * pairs halves; the other lanes are zero and their memory is not read.
+inline F load_f16_pairs(const void* p, int pairs) {
+  return lanes<F>([&](int i) { return i < 2 * pairs ? half_to_float(read_as<std::uint16_t>(p, i)) : 0.f; });
+}
+inline F load_f16(const void* p) { return load_f16_pairs(p, 8); }
+// Sign-extended bytes, shifted and masked into the bits of an fp16.
+template <int kShift, int kMask>
+inline F load_i8_as_f16(const void* p) {
+  const I bytes = load_i8(p);
+  return lanes<F>([&](int i) { return half_to_float(bytes.v[i] << kShift & kMask); });
+}
+
+template <class Narrow, class Lane>
+inline void store_lanes(void* p, Lane lane) {
+  Narrow out[16];
+  for (int i = 0; i < 16; ++i) out[i] = Narrow(lane(i));
+  std::memcpy(p, out, sizeof out);
+}
+inline void store(float* p, F a) { std::memcpy(p, &a, sizeof a); }
+inline void store_int(void* p, I a) { std::memcpy(p, &a, sizeof a); }
+inline void store_f16(void* p, F a) {
+  store_lanes<std::uint16_t>(p, [&](int i) { return float_to_half(a.v[i]); });
+}
+// The narrowing stores expect signed values that fit.
+inline void store_i16(void* p, I a) {
+  store_lanes<std::uint16_t>(p, [&](int i) { return a.v[i]; });
+}
+inline void store_i8(void* p, I a) {
+  store_lanes<u8>(p, [&](int i) { return a.v[i]; });
+}
+
+inline F operator+(F a, F b) {
+  return lanes<F>([&](int i) { return a.v[i] + b.v[i]; });
+}
+inline F operator-(F a, F b) {
+  return lanes<F>([&](int i) { return a.v[i] - b.v[i]; });
+}
+inline F operator*(F a, F b) {
+  return lanes<F>([&](int i) { return a.v[i] * b.v[i]; });
+}
+inline F operator/(F a, F b) {
+  return lanes<F>([&](int i) { return a.v[i] / b.v[i]; });
+}
+inline F fma(F a, F b, F c) { return a * b + c; }
+inline F if_less(F a, F b, F yes, F no) {
+  return lanes<F>([&](int i) { return a.v[i] < b.v[i] ? yes.v[i] : no.v[i]; });
+}
+// As on x86, `min` and `max` give their second argument when either is NaN.
+inline F min(F a, F b) { return if_less(a, b, a, b); }
+inline F max(F a, F b) { return if_less(b, a, a, b); }
+inline F sqrt(F a) {
+  return lanes<F>([&](int i) { return std::sqrt(a.v[i]); });
+}
+inline F round(F a) {
+  return lanes<F>([&](int i) { return std::rint(a.v[i]); });
+}
+inline I truncate(F a) {
+  return lanes<I>([&](int i) { return std::fabs(a.v[i]) < 0x1p31f ? std::int32_t(a.v[i]) : INT32_MIN; });
+}
+inline F to_float(I a) {
+  return lanes<F>([&](int i) { return float(std::int32_t(a.v[i])); });
+}
+inline I bits(F a) { return read_as<I>(&a); }
+inline F from_bits(I a) { return read_as<F>(&a); }
+
+// The even or odd lanes of `a`, then those of `b`.
+inline F evens(F a, F b) {
+  return lanes<F>([&](int i) { return (i < 8 ? a : b).v[2 * i % 16]; });
+}
+inline F odds(F a, F b) {
+  return lanes<F>([&](int i) { return (i < 8 ? a : b).v[2 * i % 16 + 1]; });
+}
+template <class Op>
+inline float reduce(F a, Op op) {
+  for (int step = 8; step; step /= 2) a = op(a, lanes<F>([&](int i) { return a.v[i ^ step]; }));
+  return a.v[0];
+}
+
+inline I operator+(I a, I b) {
+  return lanes<I>([&](int i) { return a.v[i] + b.v[i]; });
+}
+inline I operator-(I a, I b) {
+  return lanes<I>([&](int i) { return a.v[i] - b.v[i]; });
+}
+inline I operator&(I a, I b) {
+  return lanes<I>([&](int i) { return a.v[i] & b.v[i]; });
+}
+inline I operator|(I a, I b) {
+  return lanes<I>([&](int i) { return a.v[i] | b.v[i]; });
+}
+inline I shift_left(I a, int n) {
+  return lanes<I>([&](int i) { return a.v[i] << n; });
+}
+inline I shift_left(I a, I n) {
+  return lanes<I>([&](int i) { return a.v[i] << n.v[i]; });
+}
+// Copies the sign bit.
+inline I shift_right(I a, int n) {
+  return lanes<I>([&](int i) { return std::int32_t(a.v[i]) >> n; });
+}
+
+template <class Byte>
+inline I each_byte(Byte byte) {
+  u8 out[64];
+  for (int i = 0; i < 64; ++i) out[i] = u8(byte(i));
+  return load_int(out);
+}
+// max(a - b, 0) on each of the 64 unsigned bytes.
+inline I bytes_excess(I a, I b) {
+  return each_byte([&](int i) {
+    const int difference = read_as<u8>(&a, i) - read_as<u8>(&b, i);
+    return difference > 0 ? difference : 0;
+  });
+}
+inline I bytes_lookup(const u8* table, I index) {
+  return each_byte([&](int i) { return table[read_as<u8>(&index, i)]; });
+}
+
+// Each lane sums the products of its four unsigned codes with its four signed activations, for groups 0 to 7
+// in order. `offset` is -zero * (sum of the activations), where zero is 128 if kMaxCode is above 128.
+template <int kMaxCode>
+struct Dot {
+  I sum;
+  void start(int offset) { sum = splat_int(offset); }
+  template <int kGroup>
+  void add(I codes, I x) {
+    // Even and odd bytes as 16-bit words: a form that compilers vectorise.
+    std::int16_t even[32], odd[32];
+    for (int i = 0; i < 32; ++i) {
+      const auto c = read_as<std::uint16_t>(&codes, i), a = read_as<std::uint16_t>(&x, i);
+      even[i] = std::int16_t((c & 255) * std::int8_t(a));
+      odd[i] = std::int16_t((c >> 8) * (std::int16_t(a) >> 8));
+    }
+    for (I products : {load_int(even), load_int(odd)})
+      sum = sum + shift_right(products, 16) + shift_right(shift_left(products, 16), 16);
+  }
+  I total() const { return sum; }
+};
+
+}  // namespace
+}  // namespace lb

@@ -1,0 +1,135 @@
+// Vectors of sixteen floats (F) or integers (I) on this level's instruction set, and the math built on them.
+#pragma once
+
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <utility>
+
+#if defined(LB_LEVEL_avx512_vnni)
+#include "avx512.h"
+#elif defined(LB_LEVEL_avx2) || defined(LB_LEVEL_avx_vnni)
+#include "avx2.h"
+#else
+#include "portable.h"
+#endif
+
+namespace lb {
+namespace {
+
+constexpr int kLanes = 16;
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kMaxF16 = 65504;
+
+template <int kValue>
+using Int = std::integral_constant<int, kValue>;
+
+template <class Body, int... kIndex>
+LB_INLINE void unroll(Body& body, std::integer_sequence<int, kIndex...>) {
+  (body(Int<kIndex>()), ...);
+}
+// body(0) ... body(kCount - 1) with compile-time indices, so that arrays of vectors stay in registers.
+template <int kCount, class Body>
+LB_INLINE void unroll(Body body) {
+  unroll(body, std::make_integer_sequence<int, kCount>());
+}
+
+// body(count) with `count`, which lies in 1..kMost, as a compile-time constant.
+template <int kMost, class Body>
+LB_INLINE void with_count(i64 count, Body body) {
+  if constexpr (kMost > 1) {
+    if (count < kMost) return with_count<kMost - 1>(count, body);
+  }
+  body(Int<kMost>());
+}
+
+LB_INLINE F zeros() { return splat(0); }
+LB_INLINE F operator*(F a, float b) { return a * splat(b); }
+LB_INLINE F operator+(F a, float b) { return a + splat(b); }
+LB_INLINE I operator&(I a, int b) { return a & splat_int(b); }
+LB_INLINE F abs(F a) { return from_bits(bits(a) & 0x7fffffff); }
+LB_INLINE F with_sign(F magnitude, F sign) { return from_bits(bits(magnitude) | (bits(sign) & INT32_MIN)); }
+// A NaN stays a NaN.
+LB_INLINE F clamp(F a, float low, float high) { return min(splat(high), max(splat(low), a)); }
+// 1 / a, or 0 where that would overflow.
+LB_INLINE F inverse(F a) { return if_less(abs(a), splat(1e-36f), zeros(), splat(1) / a); }
+LB_INLINE float inverse(float a) { return std::fabs(a) < 1e-36f ? 0 : 1 / a; }
+LB_INLINE float sum_of(F a) {
+  return reduce(a, [](F x, F y) LB_LAMBDA { return x + y; });
+}
+LB_INLINE float max_of(F a) {
+  return reduce(a, [](F x, F y) LB_LAMBDA { return max(x, y); });
+}
+
+LB_INLINE F lane_indices() {
+  static constexpr float kIndices[kLanes] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load(kIndices);
+}
+// `a` in the first `count` lanes and `rest` in the others.
+LB_INLINE F first_lanes(F a, i64 count, F rest) {
+  return if_less(lane_indices(), splat(float(count)), a, rest);
+}
+
+LB_INLINE I splat_word(const void* p) {
+  int word;
+  std::memcpy(&word, p, sizeof word);
+  return splat_int(word);
+}
+
+LB_INLINE F load_bf16(const void* p) { return from_bits(shift_left(load_u16(p), 16)); }
+LB_INLINE void store_bf16(void* p, F a) {
+  const I word = bits(a), rounded = word + splat_int(0x7fff) + (shift_right(word, 16) & 1);
+  // Rounding could carry a NaN's payload into its sign.
+  const F special = from_bits(bits(a + 0.f) & ~0xffff);
+  store_i16(p, shift_right(bits(if_less(abs(a), splat(kInfinity), from_bits(rounded), special)), 16));
+}
+LB_INLINE F rounded_to_f16(F a) {
+  std::uint16_t halves[kLanes];
+  store_f16(halves, a);
+  return load_f16(halves);
+}
+
+// Sums of neighbouring lanes: those of `a`, then those of `b`.
+LB_INLINE F pair_sums(F a, F b) { return evens(a, b) + odds(a, b); }
+
+// Reads sixteen rows from row(i), and passes their sixteen columns to column(i, vector).
+template <class Row, class Column>
+LB_INLINE void transpose(Row row, Column column) {
+  F a[kLanes], b[kLanes];
+  auto deal = [](const F* from, F* to) LB_LAMBDA {
+    for (int i = 0; i < 8; ++i) {
+      to[i] = evens(from[2 * i], from[2 * i + 1]);
+      to[i + 8] = odds(from[2 * i], from[2 * i + 1]);
+    }
+  };
+  for (int i = 0; i < kLanes; ++i) a[i] = row(i);
+  for (int round = 0; round < 2; ++round) {
+    deal(a, b);
+    deal(b, a);
+  }
+  for (int i = 0; i < kLanes; ++i) column(i, a[i]);
+}
+
+// Relative error under 3e-7. Exactly 0 below -87, which keeps subnormals out and masked scores weightless.
+LB_INLINE F exp(F x) {
+  const F bounded = clamp(x, -87.f, 88.f);
+  const F n = round(bounded * 1.44269504f);
+  const F r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), bounded));
+  F p = fma(r, splat(1 / 720.f), splat(1 / 120.f));
+  p = fma(p, r, splat(1 / 24.f));
+  p = fma(p, r, splat(1 / 6.f));
+  p = fma(p, r, splat(0.5f));
+  p = fma(p, r, splat(1));
+  p = fma(p, r, splat(1));
+  return if_less(x, splat(-87.f), zeros(), p * from_bits(shift_left(truncate(n + 127.f), 23)));
+}
+
+LB_INLINE F tanh(F x) {
+  // Near zero 1 - e cancels, and the series is the more exact.
+  const F e = exp(abs(x) * -2.f), square = x * x;
+  const F series = fma(fma(square, splat(2 / 15.f), splat(-1 / 3.f)) * square, x, x);
+  return if_less(square, splat(0.01f), series, with_sign((splat(1) - e) / (e + 1.f), x));
+}
+
+}  // namespace
+}  // namespace lb

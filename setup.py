@@ -1,0 +1,96 @@
+"""Builds the native core: a plain shared library that links neither torch nor Python."""
+
+import os
+import platform
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CCompilerError
+
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+# Each level's flags for gcc and clang, and for MSVC.
+LEVELS = {
+    "portable": ([], []),
+    "avx2": (AVX2, ["/arch:AVX2"]),
+    "avx_vnni": ([*AVX2, "-mavxvnni"], ["/arch:AVX2"]),
+    "avx512_vnni": ([*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"], ["/arch:AVX512"]),
+}
+# Without contraction, a sum's bits do not depend on how the compiler arranged the code around it.
+UNIX_FLAGS = [
+    "-std=c++17",
+    "-O2",
+    "-g0",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-fvisibility=hidden",
+    "-Wall",
+    "-Wextra",
+]
+MSVC_FLAGS = ["/std:c++17", "/O2", "/EHsc", "/bigobj", "/openmp"]
+
+
+class BuildCore(build_ext):
+    """Compiles csrc/kernels.cpp once for each instruction set that the compiler knows."""
+
+    def get_ext_filename(self, fullname: str) -> str:
+        return os.path.join(*fullname.split(".")) + (".pyd" if sys.platform == "win32" else ".so")
+
+    def get_export_symbols(self, ext: Extension) -> list[str]:
+        return []
+
+    def accepts(self, flags: list[str], source: str = "int probe;") -> bool:
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "probe.cpp")
+            path.write_text(source)
+            try:
+                self.compiler.compile([str(path)], output_dir=folder, extra_postargs=flags)
+            except CCompilerError:
+                return False
+        return True
+
+    def build_extension(self, ext: Extension) -> None:
+        target = Path(self.get_ext_fullpath(ext.name))
+        newest = max(os.path.getmtime(path) for path in [*ext.sources, *ext.depends, __file__])
+        if not self.force and target.exists() and target.stat().st_mtime > newest:
+            return
+        msvc = self.compiler.compiler_type == "msvc"
+        if not self.accepts([]):
+            raise CCompilerError("no working C++ compiler: ipex_lowbit will run on its slower torch back end")
+        openmp = ["-fopenmp"] if not msvc and self.accepts(["-fopenmp"], "#include <omp.h>\n") else []
+        if not msvc and not openmp:
+            self.warn("the compiler has no OpenMP: the native core will use one thread")
+        common = MSVC_FLAGS if msvc else [*UNIX_FLAGS, *openmp]
+        x86 = platform.machine().lower() in ("x86_64", "amd64")
+        levels = {name: flags[msvc] for name, flags in LEVELS.items() if x86 or name == "portable"}
+        levels = {name: flags for name, flags in levels.items() if self.accepts(flags)}
+
+        def compile_one(source: str, folder: str, macros: list[tuple[str, str]], flags: list[str]) -> str:
+            output = os.path.join(self.build_temp, folder)
+            return self.compiler.compile([source], output, macros, extra_postargs=[*common, *flags])[0]
+
+        jobs = [("csrc/api.cpp", "api", [(f"LB_HAS_{name}", "1") for name in levels], [])]
+        for name, flags in levels.items():
+            jobs.append(("csrc/kernels.cpp", name, [("LB_LEVEL", name), (f"LB_LEVEL_{name}", "1")], flags))
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            objects = list(pool.map(compile_one, *zip(*jobs, strict=True)))
+        # Where levels share a library function, the linker keeps the first copy: the one that runs everywhere.
+        self.compiler.link_shared_object(objects, str(target), extra_postargs=openmp, target_lang="c++")
+
+
+class AnyPythonWheel(bdist_wheel):
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
+core = Extension(
+    "ipex_lowbit.backends.cpu._core",
+    sources=["csrc/api.cpp", "csrc/kernels.cpp"],
+    depends=sorted(path.as_posix() for path in Path("csrc").rglob("*.h")),
+    optional=True,
+)
+setup(ext_modules=[core], cmdclass={"build_ext": BuildCore, "bdist_wheel": AnyPythonWheel})
