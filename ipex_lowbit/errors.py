@@ -1,0 +1,24 @@
+"""The package's own exceptions and warnings."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class CheckpointError(ValueError):
+    """A saved model cannot be opened."""
+
+
+class Unsupported(Exception):
+    """A layer, or one call of it, cannot run fused. The message says why, and the stock forward runs instead."""
+
+
+class FallbackWarning(UserWarning):
+    """Something takes a slower path than it could, or stays larger. Results are still right."""
+
+
+def unknown(what: str, given: object, choices: Iterable[str]) -> ValueError:
+    """The error for a name that is not one of `choices`."""
+    choices = list(choices)
+    close = difflib.get_close_matches(str(given), choices, n=1)
+    hint = f" (did you mean {close[0]!r}?)" if close else ""
+    return ValueError(f"Unknown {what} {given!r}{hint}. Choose from: {', '.join(choices)}.")

@@ -1,0 +1,54 @@
+"""The choice of each block's scale, in plain torch. csrc/kernels/quantize.h does the same natively."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+def inverse(x: Tensor) -> Tensor:
+    """1 / x, or 0 where that would overflow."""
+    return torch.where(x.abs() < 1e-36, 0, 1 / x)
+
+
+@dataclass(frozen=True)
+class Search:
+    """A block's largest weight maps to `peak` times each of `count` factors: `first`, `first + step`, ..."""
+
+    peak: float
+    first: float
+    step: float = 0.02
+    count: int = 16
+
+    def fit(
+        self, blocks: Tensor, importance: Tensor, nearest: Callable[[Tensor], Tensor], with_minimum: bool
+    ) -> tuple[Tensor, Tensor]:
+        """The scales and minimums of least weighted error: each candidate rounding is refitted by least squares."""
+        low, high = blocks.aminmax(dim=-1, keepdim=True)
+        origin = low if with_minimum else torch.zeros_like(low)
+        peak = high - low if with_minimum else torch.where(high < low.abs(), low, high)
+        x = (blocks - origin) * inverse(peak)
+        squares = (blocks * inverse(torch.maximum(low.abs(), high.abs()))).square()
+        cost = (squares + squares.mean(-1, keepdim=True)).sqrt() * importance
+
+        def total(values: Tensor | float) -> Tensor:
+            return (cost * values).sum(-1, keepdim=True)
+
+        # Without a minimum the fit passes through zero, which means of zero express.
+        per_cost = inverse(total(1.0)) * with_minimum
+        sum_x = total(x)
+        best, minimum = torch.zeros_like(low), torch.zeros_like(low)
+        scale = torch.full_like(low, 1 / self.peak)
+        for candidate in range(self.count):
+            gain = self.peak * (self.first + self.step * candidate)
+            q = nearest(x * gain + with_minimum * (self.peak - gain) / 2)
+            sum_q = total(q)
+            mean_q = sum_q * per_cost
+            covariance = total(q * x) - mean_q * sum_x
+            slope = covariance * inverse(total(q * q) - mean_q * sum_q)
+            better = slope * covariance > best
+            best = torch.where(better, slope * covariance, best)
+            scale = torch.where(better, slope, scale)
+            minimum = torch.where(better, sum_x * per_cost - slope * mean_q, minimum)
+        return scale * peak, minimum * peak + origin

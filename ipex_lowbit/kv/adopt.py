@@ -1,0 +1,67 @@
+"""Takes over the layers of the cache that a call brings, in place, so that the caller keeps its object."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import Unsupported
+from ..hf.internals import Cache, DynamicLayer, DynamicSlidingWindowLayer
+from .codecs import Codec
+from .layer import KVLayer
+
+STOCK_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
+
+
+def _successor(stock: Any, codec: Codec | None) -> KVLayer:
+    layer = KVLayer(codec, getattr(stock, "sliding_window", None))
+    layer.record_past = getattr(stock, "record_past", False)
+    return layer
+
+
+def replace_empty_layer(cache: Any, index: Any, codec: Codec | None) -> None:
+    layers = getattr(cache, "layers", [])
+    if index < len(layers) and type(layers[index]) in STOCK_LAYERS and not layers[index].get_seq_length():
+        layers[index] = _successor(layers[index], codec)
+
+
+def adopt(
+    cache: Cache,
+    index: int,
+    geometry: tuple[int, int, int, torch.device],
+    dtype: torch.dtype,
+    codec: Codec,
+    wide: Callable[[], Tensor | None],
+) -> KVLayer:
+    """Layer `index` as a `KVLayer` ready for keys of `geometry`. A stock dynamic layer is converted to `codec`."""
+    if getattr(type(cache), "update", None) is not Cache.update or getattr(cache, "offloading", False):
+        raise Unsupported(f"the cache is an offloaded or custom one ({type(cache).__name__})")
+    layers = cache.layers
+    if index >= len(layers) and cache.layer_class_to_replicate is None:
+        raise ValueError(f"The cache has only {len(layers)} layers: it belongs to another model.")
+    while len(layers) <= index:
+        layers.append(cache.layer_class_to_replicate())
+    old = layers[index]
+    if type(old) is KVLayer:
+        if old.codec is None and not codec.quantized:
+            old.codec = codec
+        old.prepare(geometry, dtype, wide)
+        return old
+    if type(old) not in STOCK_LAYERS:
+        raise Unsupported(f"the cache is not dynamic: it has a {type(old).__name__}")
+
+    layer = _successor(old, codec)
+    if old.get_seq_length():
+        batch, heads, held, head_dim = old.keys.shape
+        layer.prepare(
+            (batch, heads, head_dim, old.keys.device),
+            dtype,
+            wide if geometry[1:3] == (heads, head_dim) else lambda: None,
+        )
+        layer.reserve(held)
+        layer.write(old.keys, old.values)
+        layer.end, layer.cumulative_length = held, old.get_seq_length()
+    layer.prepare(geometry, dtype, wide)
+    layers[index] = layer
+    return layer

@@ -1,0 +1,61 @@
+"""Caches that a user can build and pass to `generate(cache=...)`."""
+
+import functools
+from typing import Any
+
+import torch
+
+from ..hf.internals import Cache, DynamicCache
+from .adopt import replace_empty_layer
+from .codecs import CODECS, get_codec
+from .layer import KVLayer
+
+
+def cache_bytes(cache: Cache) -> int:
+    """The memory that a cache's keys and values take, for ours and for stock ones."""
+    return sum(
+        layer.nbytes if isinstance(layer, KVLayer) else layer.keys.nbytes + layer.values.nbytes
+        for layer in cache.layers
+        if getattr(layer, "is_initialized", False)
+    )
+
+
+class LowBitCache(DynamicCache):
+    """A cache in one of the `kv_cache` formats. With the model's `config`, sliding layers hold only their window."""
+
+    def __init__(self, kv_cache: str | None = None, config: Any = None) -> None:
+        super().__init__(config=config)
+        codec = None if kv_cache is None else get_codec(kv_cache)
+        if not self.layers:
+            self.layer_class_to_replicate = functools.partial(KVLayer, codec)
+        for index in range(len(self.layers)):
+            replace_empty_layer(self, index, codec)
+
+    @property
+    def nbytes(self) -> int:
+        return cache_bytes(self)
+
+
+class DynamicNormalCache(LowBitCache):
+    """Unquantized, in `dtype`; by default in the model's float cache format."""
+
+    def __init__(self, config: Any = None, dtype: torch.dtype | None = None) -> None:
+        names = {codec.dtype: name for name, codec in CODECS.items() if not codec.quantized}
+        if dtype is not None and dtype not in names:
+            raise ValueError(f"A float cache is one of {', '.join(map(str, names))}, not {dtype}.")
+        super().__init__(None if dtype is None else names[dtype], config)
+
+
+class DynamicInt8Cache(LowBitCache):
+    def __init__(self, config: Any = None) -> None:
+        super().__init__("sym_int8", config)
+
+
+class DynamicFp8Cache(LowBitCache):
+    def __init__(self, config: Any = None) -> None:
+        super().__init__("fp8_e4m3", config)
+
+
+class DynamicInt4Cache(LowBitCache):
+    def __init__(self, config: Any = None) -> None:
+        super().__init__("sym_int4", config)

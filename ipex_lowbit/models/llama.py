@@ -1,0 +1,34 @@
+"""Llama, and the families that differ from it by a bias, a window or a Q/K norm."""
+
+from typing import Any
+
+from .description import MLP, Attention, Block, Branch, Norm
+from .registry import describes
+
+
+def self_attention(attn: Any, **differences: Any) -> Attention:
+    usual: dict[str, Any] = {
+        "window": getattr(attn, "sliding_window", None),
+        "q_norm": Norm.if_any(getattr(attn, "q_norm", None)),
+        "k_norm": Norm.if_any(getattr(attn, "k_norm", None)),
+        "causal": getattr(attn, "is_causal", True),
+    }
+    qkv = (attn.q_proj, attn.k_proj, attn.v_proj)
+    return Attention(qkv, attn.o_proj, attn.head_dim, attn.scaling, layer_idx=attn.layer_idx, **usual | differences)
+
+
+def gated_mlp(mlp: Any) -> MLP:
+    return MLP(up=mlp.up_proj, gate=mlp.gate_proj, down=mlp.down_proj, activation=mlp.act_fn)
+
+
+@describes("LlamaDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer", package="transformers")
+def llama(layer: Any, **differences: Any) -> Block:
+    return Block(
+        attention=Branch(Norm.of(layer.input_layernorm), self_attention(layer.self_attn, **differences)),
+        mlp=Branch(Norm.of(layer.post_attention_layernorm), gated_mlp(layer.mlp)),
+    )
+
+
+@describes("MistralDecoderLayer", package="transformers")
+def mistral(layer: Any) -> Block:
+    return llama(layer, window=layer.self_attn.config.sliding_window)

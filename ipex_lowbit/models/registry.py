@@ -1,0 +1,61 @@
+"""Which layer classes have a description."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from ..errors import Unsupported
+from .checks import check_block
+from .description import Block
+
+Describer = Callable[[Any], Block]
+
+
+class _Entry(NamedTuple):
+    describer: Describer
+    package: str | None
+
+
+_REGISTRY: dict[type | str, list[_Entry]] = {}
+
+
+def describes(*layers: type | str, package: str | None = None) -> Callable[[Describer], Describer]:
+    """Registers a function that maps a live layer onto a `Block`.
+
+    A layer is a class or a class name, and matches exactly: a subclass may differ in arithmetic. With `package`,
+    the class and the parts it is built from must come from that package.
+    """
+
+    def register(describer: Describer) -> Describer:
+        for layer in layers:
+            _REGISTRY.setdefault(layer, []).insert(0, _Entry(describer, package))
+        return describer
+
+    return register
+
+
+def _entry(module: nn.Module) -> _Entry | None:
+    kind = type(module)
+    entries = _REGISTRY.get(kind, []) + _REGISTRY.get(kind.__name__, [])
+    return next((each for each in entries if each.package in (None, kind.__module__.partition(".")[0])), None)
+
+
+def is_described(module: nn.Module) -> bool:
+    return _entry(module) is not None
+
+
+def describe(layer: nn.Module) -> Block:
+    """The checked description of a layer as it is now, or `Unsupported` with the reason."""
+    entry = _entry(layer)
+    if entry is None:
+        raise Unsupported(f"{type(layer).__name__} has no description")
+    for name, part in layer.named_children() if entry.package else ():
+        if part._modules and type(part).__module__ != type(layer).__module__:
+            raise Unsupported(f"its {name} is replaced by {type(part).__name__}")
+    try:
+        block = entry.describer(layer)
+    except AttributeError as error:
+        raise Unsupported(f"it differs from its description: {error}") from error
+    check_block(block)
+    return block

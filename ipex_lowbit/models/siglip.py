@@ -1,0 +1,20 @@
+"""Both towers of SigLIP and SigLIP2, and the copies of the vision tower in Idefics3 and SmolVLM."""
+
+from typing import Any
+
+from .description import MLP, Attention, Block, Branch, Norm
+from .registry import describes
+
+
+@describes(
+    "SiglipEncoderLayer", "Siglip2EncoderLayer", "Idefics3EncoderLayer", "SmolVLMEncoderLayer", package="transformers"
+)
+def siglip(layer: Any) -> Block:
+    attn, mlp = layer.self_attn, layer.mlp
+    attention = Attention(
+        (attn.q_proj, attn.k_proj, attn.v_proj), attn.out_proj, attn.head_dim, attn.scale, causal=False
+    )
+    return Block(
+        attention=Branch(Norm.of(layer.layer_norm1), attention),
+        mlp=Branch(Norm.of(layer.layer_norm2), MLP(mlp.fc1, mlp.fc2, mlp.activation_fn)),
+    )
