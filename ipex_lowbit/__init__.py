@@ -1,0 +1,40 @@
+"""Small, fast Hugging Face models on CPUs and Intel GPUs. Importing it registers the quantizer with transformers."""
+
+from .config import LowBitConfig
+from .errors import CheckpointError, FallbackWarning
+from .export import dequantize
+from .hf.auto import (
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForMaskedLM,
+    AutoModelForQuestionAnswering,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSequenceClassification,
+    AutoModelForSpeechSeq2Seq,
+    AutoModelForTokenClassification,
+)
+from .optimize import load_low_bit, low_memory_init, optimize_model
+from .report import explain
+from .version import __version__
+
+__all__ = [
+    "AutoModel",
+    "AutoModelForCausalLM",
+    "AutoModelForImageTextToText",
+    "AutoModelForMaskedLM",
+    "AutoModelForQuestionAnswering",
+    "AutoModelForSeq2SeqLM",
+    "AutoModelForSequenceClassification",
+    "AutoModelForSpeechSeq2Seq",
+    "AutoModelForTokenClassification",
+    "CheckpointError",
+    "FallbackWarning",
+    "LowBitConfig",
+    "__version__",
+    "dequantize",
+    "explain",
+    "load_low_bit",
+    "low_memory_init",
+    "optimize_model",
+]

@@ -1,0 +1,85 @@
+"""Loads the native core and picks its instruction set."""
+
+import ctypes
+import functools
+import os
+import sys
+import warnings
+from ctypes import c_char_p, c_double, c_int64, c_void_p
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ...errors import FallbackWarning, unknown
+from . import abi
+
+LEVEL_VARIABLE = "IPEX_LOWBIT_CPU"
+PATH = Path(__file__).with_name("_core.pyd" if sys.platform == "win32" else "_core.so")
+_SIGNATURES = {
+    "block": (c_int64, c_char_p, c_char_p, c_int64),
+    "linear": (c_int64, c_char_p, c_void_p, c_void_p, c_int64, c_int64),
+    "quantize": (c_int64, c_char_p, c_void_p, c_int64, c_void_p),
+    "gather": (c_int64, c_char_p, c_void_p, c_void_p, c_int64, c_void_p, c_int64),
+    "read_rate": (c_double, c_void_p, c_int64),
+    "multiply_rate": (c_double,),
+}
+
+
+class Core:
+    """The library at one instruction set. Each function takes the thread count first, and releases the GIL."""
+
+    def __init__(self, library: ctypes.CDLL, level_name: str) -> None:
+        self.level_name = level_name
+
+        def bind(name: str) -> functools.partial:
+            function, (result, *arguments) = getattr(library, f"lb_{name}"), _SIGNATURES[name]
+            function.restype, function.argtypes = result, [c_int64, c_int64, *arguments]
+            return functools.partial(function, abi.LEVELS.index(level_name))
+
+        self.block, self.linear, self.quantize, self.gather, self.read_rate, self.multiply_rate = map(bind, _SIGNATURES)
+
+
+@functools.cache
+def cores() -> dict[str, Core]:
+    """Each level that this build can run on this CPU, lowest first. Raises `OSError` without a usable library."""
+    # torch is loaded by now, so the library binds to the OpenMP runtime that torch brought.
+    library = ctypes.CDLL(str(PATH))
+    if library.lb_abi_version() != abi.VERSION:
+        raise OSError(f"{PATH} was built from another version of the sources")
+    levels = library.lb_levels()
+    return {name: Core(library, name) for number, name in enumerate(abi.LEVELS) if levels >> number & 1}
+
+
+@functools.cache
+def core() -> Core | None:
+    """The highest level that is allowed and passes its self-test, or None for the torch back end."""
+    from .selftest import failure  # It runs on this module's functions.
+
+    ceiling = os.environ.get(LEVEL_VARIABLE) or abi.LEVELS[-1]
+    if ceiling == "torch":
+        return None
+    if ceiling not in abi.LEVELS:
+        raise unknown(f"{LEVEL_VARIABLE} value", ceiling, [*abi.LEVELS, "torch"])
+    try:
+        available = cores()
+    except OSError as error:
+        message = f"The native core is missing ({error}), so the much slower torch back end runs. Install a C++17 compiler and reinstall ipex-lowbit."
+        warnings.warn(message, FallbackWarning, stacklevel=2)
+        return None
+    for name in reversed(abi.LEVELS[: abi.LEVELS.index(ceiling) + 1]):
+        if name in available:
+            if not (problem := failure(available[name])):
+                return available[name]
+            warnings.warn(
+                f"The {name} kernels failed their self-test ({problem}) and are not used.",
+                FallbackWarning,
+                stacklevel=2,
+            )
+    return None
+
+
+def serves(tensor: Tensor, dtype: torch.dtype | None = None) -> bool:
+    """Whether native code can take this tensor, to give results of `dtype`. A tracer would not see the call."""
+    plain = type(tensor) in abi.PLAIN and tensor.is_cpu and (dtype or tensor.dtype) in abi.DTYPES
+    return plain and not torch._C._get_tracing_state() and not torch.compiler.is_compiling() and core() is not None

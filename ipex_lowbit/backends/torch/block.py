@@ -1,0 +1,130 @@
+"""A block in plain PyTorch. A device's back end overrides the steps for which it has something faster."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...models import Block, Branch, Norm
+from ...models.probes import ACTIVATIONS
+from ..call import LayerCall
+from .attention import attend
+from .linear import project
+
+
+def normalize(norm: Norm, x: Tensor) -> Tensor:
+    dtype, weight, bias = x.dtype, norm.weight, norm.bias
+    if norm.offset or any(each is not None and each.dtype != dtype for each in (weight, bias)):
+        x, weight, bias = (
+            x.float(),
+            None if weight is None else weight.float() + norm.offset,
+            None if bias is None else bias.float(),
+        )
+    if norm.kind == "layer":
+        return F.layer_norm(x, x.shape[-1:], weight, bias, norm.eps).to(dtype)
+    x = F.rms_norm(x, x.shape[-1:], weight, norm.eps)
+    return (x if bias is None else x + bias).to(dtype)
+
+
+def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotate-half RoPE on the leading channels of [batch, tokens, heads, head_dim]."""
+    size = cos.shape[-1]
+    turning = heads[..., :size]
+    first, second = turning.chunk(2, -1)
+    turned = torch.addcmul(turning * cos[:, :, None], torch.cat([-second, first], -1), sin[:, :, None]).to(heads.dtype)
+    return turned if size == heads.shape[-1] else torch.cat([turned, heads[..., size:]], -1)
+
+
+class TorchBlock:
+    def __init__(self, block: Block) -> None:
+        self.block, self.spec = block, block.attention.op
+        self.head_counts = [self.spec.heads, self.spec.kv_heads, self.spec.kv_heads]
+        self.activation = ACTIVATIONS[block.mlp.op.activation_name]
+
+    def project(self, linears: Sequence[nn.Module], x: Tensor) -> Tensor:
+        return project(linears, x)
+
+    def normalize(self, norm: Norm, x: Tensor) -> Tensor:
+        return normalize(norm, x)
+
+    def rotate(self, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        return rotate(heads, cos, sin)
+
+    def __call__(self, call: LayerCall) -> Tensor:
+        block = self.block
+        normed = self.normalize(block.attention.pre_norm, call.x)
+        attended = self.attention(call, *self.queries_keys_values(normed, call.source))
+        x = self._add(call.x, block.attention, self.project((self.spec.out,), attended.flatten(2)))
+        update = self._mlp(normed if block.parallel else self.normalize(block.mlp.pre_norm, x))
+        if call.cache is not None:
+            call.cache.commit(call.new_keys)
+        return self._add(x, block.mlp, update, call.mlp_row_scale).to(call.x.dtype)
+
+    def _add(self, x: Tensor, branch: Branch, update: Tensor, row_scale: Tensor | None = None) -> Tensor:
+        if branch.post_norm is not None:
+            update = self.normalize(branch.post_norm, update)
+        if row_scale is not None:
+            update = update * row_scale[:, 0]
+        scale = branch.scale if branch.gate is None else branch.gate.tanh()
+        return x + update if scale is None else torch.addcmul(x, update, scale).to(x.dtype)
+
+    def _mlp(self, x: Tensor) -> Tensor:
+        mlp = self.block.mlp.op
+        inner = self.project(mlp.inputs, x)
+        if mlp.gate is None and not mlp.packed_gate:
+            return self.project((mlp.down,), self.activation(inner))
+        gate, up = inner.chunk(2, -1)
+        return self.project((mlp.down,), self.activation(gate) * up)
+
+    def queries_keys_values(self, x: Tensor, source: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """Each [batch, tokens, heads, head_dim], normed but not yet rotated. Cross attention may bring no keys."""
+        spec = self.spec
+
+        def heads(linears: Sequence[nn.Module], states: Tensor) -> Tensor:
+            return self.project(linears, states).unflatten(-1, (-1, spec.head_dim))
+
+        def normed(norm: Norm | None, states: Tensor) -> Tensor:
+            if norm is None:
+                return states
+            return self.normalize(norm, states.flatten(2) if spec.qk_norm_scope == "width" else states).view(
+                states.shape
+            )
+
+        if spec.source == "self":
+            q, k, v = heads(spec.qkv, x).split(self.head_counts, 2)
+        elif source is None:
+            return normed(spec.q_norm, heads(spec.qkv[:1], x)), None, None
+        else:
+            q, (k, v) = heads(spec.qkv[:1], x), heads(spec.qkv[1:], source.to(x.dtype)).chunk(2, 2)
+        return normed(spec.q_norm, q), normed(spec.k_norm, k), v
+
+    def attention(self, call: LayerCall, q: Tensor, k: Tensor | None, v: Tensor | None) -> Tensor:
+        """RoPE, the write to the cache (not yet committed) and attention: [batch, tokens, heads, head_dim]."""
+        if call.rotary is not None and k is not None:
+            q, k = self.rotate(q, *call.rotary), self.rotate(k, *call.rotary)
+        if k is not None and v is not None:
+            k, v = k.transpose(1, 2), v.transpose(1, 2)
+            if call.cache is not None:
+                call.cache.reserve(call.new_keys)
+                call.cache.write(k, v)
+        return self.attend(call, q, k, v)
+
+    def attend(self, call: LayerCall, q: Tensor, k: Tensor | None, v: Tensor | None) -> Tensor:
+        if (cache := call.cache) is not None:
+            k, v = cache.read(cache.end - cache.in_view, cache.end + call.new_keys)
+        assert k is not None and v is not None
+        return attend(self.spec, q.transpose(1, 2), k, v, call.mask, call.causal).transpose(1, 2)
+
+    def typical_key_sizes(self) -> Tensor:
+        """[kv_heads, head_dim] root mean squares of the keys of random inputs: a property of the weights alone."""
+        generator, reader = torch.Generator().manual_seed(0), self.spec.qkv[-1]
+        x, source = (
+            torch.randn(1, 32, int(width), generator=generator, dtype=torch.float32, device="cpu").to(
+                reader.weight.device
+            )
+            for width in (self.block.width, reader.in_features)
+        )
+        keys = self.queries_keys_values(normalize(self.block.attention.pre_norm, x), source)[1]
+        assert keys is not None
+        return keys.square().mean((0, 1)).sqrt()

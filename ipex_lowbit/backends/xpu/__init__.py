@@ -1,0 +1,6 @@
+def serves(device):
+    return False
+
+
+def require_device(device):
+    pass

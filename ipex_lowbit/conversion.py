@@ -1,0 +1,97 @@
+"""The steps of a conversion that `optimize_model` and the loaders share."""
+
+import contextlib
+import warnings
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import backends
+from .config import LowBitConfig
+from .errors import FallbackWarning, Unsupported
+from .formats.base import NotFinite, TooLarge
+from .hf import methods
+from .kv.codecs import CODECS
+from .models import describe
+from .nn.casts import protect_rope
+from .nn.fused import described_layers, fuse, unfuse
+from .nn.host import keep_on_host
+from .nn.patches import set_patch_matmuls
+from .selection import Target, token_embeddings
+
+
+def config_of(model: nn.Module) -> LowBitConfig | None:
+    return vars(model).get("low_bit_config")
+
+
+def pack(target: Target, matrix: Tensor, importance: Tensor | None = None) -> Tensor:
+    refusal = f"Cannot quantize {target.name + '.' if target.name else ''}weight"
+    if matrix.is_meta:
+        raise ValueError(f"{refusal}: it is on the meta device, so it is offloaded or was never loaded.")
+    if not matrix.is_floating_point() or matrix.element_size() == 1:
+        raise ValueError(f"{refusal}: it is {matrix.dtype}, so something has quantized it already.")
+    try:
+        packed = backends.quantize(target.format, matrix, importance)
+    except (NotFinite, TooLarge) as error:
+        raise ValueError(f"{refusal}: {error}.") from None
+    return packed.view(torch.int8) if target.as_int8 else packed
+
+
+def check_kv_cache(model: nn.Module, config: LowBitConfig) -> None:
+    if config.kv_cache is None or not CODECS[config.kv_cache].quantized:
+        return
+    for _, layer in described_layers(model) if config.optimize_llm else ():
+        with contextlib.suppress(Unsupported):
+            if describe(layer).attention.op.layer_idx is not None:
+                return
+    cause = f"{type(model).__name__} has none" if config.optimize_llm else "optimize_llm is off"
+    raise ValueError(f"kv_cache={config.kv_cache!r} needs a fused decoder layer, and {cause}.")
+
+
+def expert_weights(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Stacks of matrices, as mixtures of experts hold them."""
+    return {
+        f"{name}.{attribute}": parameter
+        for name, module in model.named_modules()
+        for attribute, parameter in module.named_parameters(recurse=False)
+        if parameter.ndim == 3 and min(parameter.shape) > 1 and not isinstance(module, nn.modules.conv._ConvNd)
+    }
+
+
+def _record(model: nn.Module, config: LowBitConfig) -> None:
+    config.modules = {}
+    holders = defaultdict(list)
+    for name, module in model.named_modules(remove_duplicate=False):
+        if hasattr(module, "format_name"):
+            config.modules.setdefault(str(module.format_name), []).append(name)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        owner: Any = model.get_submodule(name.rpartition(".")[0])
+        packed = name.rpartition(".")[2] == "weight" and hasattr(owner, "tied_with")
+        holders[id(owner.tied_with if packed else parameter)].append(name)
+    config.tied = [names for names in holders.values() if len(names) > 1]
+
+
+def finish(model: nn.Module, config: LowBitConfig) -> None:
+    """Everything after the weights are packed. Running it again changes only what the config changed."""
+    for embedding in token_embeddings(model):
+        keep_on_host(embedding, False)
+    _record(model, config)
+    for embedding in token_embeddings(model):
+        keep_on_host(embedding, config.cpu_embedding)
+    if config_of(model) is None:
+        model.requires_grad_(False)
+    vars(model)["low_bit_config"] = config
+    protect_rope(model)
+    set_patch_matmuls(model, config.optimize_llm)
+    if config.optimize_llm:
+        fuse(model, config.kv_cache, keep_float32=config.low_bit is None)
+    else:
+        unfuse(model)
+    methods.attach(model)
+    if config.low_bit is not None and (experts := expert_weights(model)):
+        size = sum(parameter.nbytes for parameter in experts.values())
+        share = size / sum(parameter.nbytes for parameter in model.parameters())
+        message = f"{len(experts)} stacked expert tensors stay float: {size / 1e6:,.1f} MB, {share:.0%} of the model's memory."
+        warnings.warn(message, FallbackWarning, stacklevel=3)

@@ -1,0 +1,1 @@
+"""Everything that joins the package to transformers."""

@@ -1,0 +1,22 @@
+"""ipex-llm's arguments: those that change nothing here are accepted, and the rest are refused by name."""
+
+from typing import Any
+
+_HARMLESS = ("lightweight_bmm", "enable_xetla", "disable_optimize_pre", "mixed_precision")
+_REFUSED = {
+    "speculative": "use generate(assistant_model=...) or generate(lookahead=N)",
+    "imatrix": "use calibration=",
+    "embedding_qtype": "use overrides={'embed_tokens': ...}",
+    "disk_embedding": "use cpu_embedding=True",
+    "pipeline_parallel_stages": "use device_map=",
+    "model_hub": "download the model and pass its folder",
+    "quantize_kv_cache": "use kv_cache=",
+}
+_NEUTRAL = {"pipeline_parallel_stages": 1, "model_hub": "huggingface"}
+
+
+def drop_legacy_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
+    for name, instead in _REFUSED.items():
+        if arguments.get(name) not in (None, False, _NEUTRAL.get(name)):
+            raise ValueError(f"ipex-llm's argument {name!r} is not supported: {instead}.")
+    return {name: value for name, value in arguments.items() if name not in _HARMLESS and name not in _REFUSED}

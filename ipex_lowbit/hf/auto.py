@@ -1,0 +1,171 @@
+"""transformers' Auto classes, with the low-bit options."""
+
+from typing import Any, ClassVar
+
+import torch
+import transformers
+from torch import nn
+
+from ..backends.xpu import require_device
+from ..config import OPTIONS, LowBitConfig
+from ..conversion import check_kv_cache, finish
+from ..errors import CheckpointError
+from ..optimize import optimize_model
+from .arguments import drop_legacy_arguments
+from .checkpoint import saved_config, whole_folder
+from .quantizer import register_with
+
+_HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+_CHANGEABLE_AT_LOAD = ("kv_cache", "optimize_llm", "cpu_embedding")
+
+
+def take_options(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Removes the low-bit options that were given from `arguments`, and returns them by `LowBitConfig`'s names."""
+    options = {name: arguments.pop(name) for name in OPTIONS if name in arguments}
+    spellings = [options.pop("low_bit", None), arguments.pop("load_in_low_bit", None)]
+    spellings += [
+        name
+        for flag, name in (("load_in_4bit", "sym_int4"), ("load_in_8bit", "sym_int8"))
+        if arguments.pop(flag, False)
+    ]
+    if formats := {LowBitConfig(name).low_bit for name in spellings if name is not None}:
+        if len(formats) > 1:
+            raise ValueError(
+                f"load_in_low_bit and load_in_4bit conflict: they ask for {' and '.join(sorted(formats))}."
+            )
+        options["low_bit"] = formats.pop()
+    if "optimize_model" in arguments:
+        options["optimize_llm"] = arguments.pop("optimize_model")
+    if isinstance(given := arguments.get("quantization_config"), LowBitConfig):
+        defaults = LowBitConfig()
+        changed = {
+            name: getattr(given, name)
+            for name in OPTIONS
+            if name == "low_bit" or getattr(given, name) != getattr(defaults, name)
+        }
+        if twice := [name for name in options if name in changed and options[name] != changed[name]]:
+            raise ValueError(f"{twice[0]} is given both as an argument and in quantization_config, and they conflict.")
+        options |= changed
+        del arguments["quantization_config"]
+    elif given is not None and options:
+        raise ValueError(f"The low-bit options cannot be combined with a {type(given).__name__}.")
+    return {name: value for name, value in options.items() if value is not None or name == "low_bit"}
+
+
+def _devices(device_map: Any) -> list[Any]:
+    return list(device_map.values()) if isinstance(device_map, dict) else [device_map]
+
+
+def _changed_at_load(saved: LowBitConfig, options: dict[str, Any]) -> LowBitConfig:
+    config = saved.replace(**options)
+    for name in options.keys() - _CHANGEABLE_AT_LOAD:
+        if getattr(config, name) != getattr(saved, name):
+            label = "load_in_low_bit" if name == "low_bit" else name
+            raise CheckpointError(
+                f"The checkpoint was saved with {label}={getattr(saved, name)!r}, which conflicts with "
+                f"{getattr(config, name)!r}. Leave the option out, or convert the original model."
+            )
+    return config
+
+
+class _AutoClass:
+    stock: ClassVar[Any]
+
+    def __init_subclass__(cls) -> None:
+        cls.stock = getattr(transformers, cls.__name__)
+
+    def __init__(self) -> None:
+        raise TypeError(f"Use {type(self).__name__}.from_pretrained(name) to make a model.")
+
+    @classmethod
+    def from_config(cls, config: Any, **kwargs: Any) -> Any:
+        """A stock model with fresh weights."""
+        return cls.stock.from_config(config, **kwargs)
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+        """Takes transformers' arguments, `load_in_low_bit` or `load_in_4bit`, and the options of `optimize_model`."""
+        return cls._load(pretrained_model_name_or_path, args, kwargs, must_be_packed=False)
+
+    @classmethod
+    def load_low_bit(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+        """Opens a folder that `save_low_bit` wrote."""
+        return cls._load(pretrained_model_name_or_path, args, kwargs, must_be_packed=True)
+
+    @classmethod
+    def _load(cls, name: Any, args: tuple[Any, ...], kwargs: dict[str, Any], must_be_packed: bool) -> Any:
+        name, kwargs = whole_folder(name), drop_legacy_arguments(kwargs)
+        calibration, options = kwargs.pop("calibration", None), take_options(kwargs)
+        devices = _devices(kwargs.get("device_map"))
+        for device in devices:
+            require_device(device)
+        hub = {key: kwargs[key] for key in _HUB_ARGUMENTS if key in kwargs}
+        saved = saved_config(transformers.PreTrainedConfig.get_config_dict(name, **hub)[0])
+        if saved:
+            if calibration is not None:
+                raise CheckpointError("The checkpoint is quantized already, and calibration needs the float weights.")
+            config = _changed_at_load(saved, options)
+            loaded = cls.stock.from_pretrained(name, *args, **kwargs)
+            if config != saved:
+                model = _model_in(loaded)
+                check_kv_cache(model, config)
+                register_with(model, config)
+                finish(model, config)
+            return loaded
+        if must_be_packed:
+            raise CheckpointError(
+                f"{name} is not a low-bit checkpoint. Use from_pretrained(..., load_in_low_bit=...) for float weights."
+            )
+        if not options and calibration is None:
+            return cls.stock.from_pretrained(name, *args, **kwargs)
+
+        config = LowBitConfig(**{"low_bit": None, **options})
+        if kwargs.get("dtype") is None and kwargs.get("torch_dtype") is None:
+            on_gpu = any(str(device).startswith(("xpu", "cuda")) or isinstance(device, int) for device in devices)
+            kwargs["dtype"] = torch.float16 if on_gpu else torch.float32
+        if calibration is None:
+            return cls.stock.from_pretrained(name, *args, quantization_config=config, **kwargs)
+        loaded = cls.stock.from_pretrained(name, *args, **kwargs)  # Calibration runs the whole float model.
+        optimize_model(
+            _model_in(loaded), calibration=calibration, **{option: getattr(config, option) for option in OPTIONS}
+        )
+        return loaded
+
+
+def _model_in(loaded: Any) -> nn.Module:
+    """`output_loading_info` makes it a pair."""
+    return loaded[0] if isinstance(loaded, tuple) else loaded
+
+
+class AutoModel(_AutoClass): ...
+
+
+class AutoModelForCausalLM(_AutoClass):
+    @classmethod
+    def from_gguf(cls, path: Any, **options: Any) -> tuple[Any, Any]:
+        """The model and the tokenizer of a GGUF file. `options` are those of `from_pretrained`."""
+        from .gguf import load_gguf  # The gguf package is slow to import.
+
+        arguments = drop_legacy_arguments(options)
+        return load_gguf(path, take_options(arguments), **arguments)
+
+
+class AutoModelForImageTextToText(_AutoClass): ...
+
+
+class AutoModelForMaskedLM(_AutoClass): ...
+
+
+class AutoModelForQuestionAnswering(_AutoClass): ...
+
+
+class AutoModelForSeq2SeqLM(_AutoClass): ...
+
+
+class AutoModelForSequenceClassification(_AutoClass): ...
+
+
+class AutoModelForSpeechSeq2Seq(_AutoClass): ...
+
+
+class AutoModelForTokenClassification(_AutoClass): ...

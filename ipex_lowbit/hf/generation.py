@@ -1,0 +1,2 @@
+def generate(model, *args, **kwargs):
+    return type(model).generate(model, *args, **kwargs)

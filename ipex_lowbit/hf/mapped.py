@@ -1,0 +1,41 @@
+"""Gives back the pages of a checkpoint as its tensors are consumed, so that loading never holds both forms whole."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from torch import Tensor
+
+from ..backends.cpu.memory import advise, empty_weight
+
+
+class MappedFiles:
+    def __init__(self, files: Iterable[str]) -> None:
+        self.paths = {os.path.realpath(file) for file in files if str(file).endswith(".safetensors")}
+        self._ranges: list[range] | None = None
+
+    def _holds(self, tensor: Tensor) -> bool:
+        if self._ranges is None:  # The loader has opened every file before it hands over a tensor.
+            maps = Path("/proc/self/maps")
+            lines = (
+                [line.split(maxsplit=5) for line in maps.read_text(errors="replace").splitlines()]
+                if maps.exists()
+                else []
+            )
+            self._ranges = [
+                range(*(int(end, 16) for end in line[0].split("-"))) for line in lines if line[-1] in self.paths
+            ]
+        return any(tensor.data_ptr() in each and tensor.data_ptr() + tensor.nbytes - 1 in each for each in self._ranges)
+
+    def release(self, tensor: Tensor) -> None:
+        """For a tensor that the loader made. Dropped pages of a file come back if read; any others would be lost."""
+        if tensor.is_cpu and tensor.is_contiguous() and self._holds(tensor):
+            advise(tensor.data_ptr(), tensor.nbytes, "MADV_DONTNEED")
+
+    def copy_out(self, tensor: Tensor) -> Tensor:
+        """A tensor in memory of its own: a view would pin its file, and crash the process if that were cut short."""
+        if not tensor.is_cpu or (Path("/proc/self/maps").exists() and not self._holds(tensor)):
+            return tensor
+        copy = empty_weight(tuple(tensor.shape), tensor.dtype).copy_(tensor.detach())
+        self.release(tensor)
+        return copy

@@ -1,0 +1,1 @@
+"""The modules and forwards that take the place of stock ones."""

@@ -1,0 +1,40 @@
+"""A vision tower's patch embedding as one matmul."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..backends import cpu
+
+
+def _cuts_patches(module: nn.Module) -> bool:
+    return (
+        type(module) is nn.Conv2d
+        and module.kernel_size == module.stride != (1, 1)
+        and module.padding in ("valid", (0, 0))
+        and (module.dilation, module.groups) == ((1, 1), 1)
+    )
+
+
+def _embed_patches(conv: Any, images: Tensor) -> Tensor:
+    high, wide = conv.kernel_size
+    fits = (
+        images.ndim == 4 and images.shape[1] == conv.in_channels and images.shape[2] >= high and images.shape[3] >= wide
+    )
+    trains = torch.is_grad_enabled() and (images.requires_grad or any(each.requires_grad for each in conv.parameters()))
+    if trains or not fits or not cpu.serves(images) or not cpu.serves(conv.weight):
+        return nn.Conv2d.forward(conv, images)
+    patches = images.unfold(2, high, high).unfold(3, wide, wide).permute(0, 2, 3, 1, 4, 5).flatten(3)
+    # Channels last: the tower's own flatten and transpose then copy nothing.
+    return cpu.dense_linear(conv.weight.flatten(1), conv.bias, patches).permute(0, 3, 1, 2)
+
+
+def set_patch_matmuls(model: nn.Module, wanted: bool) -> None:
+    for module in filter(_cuts_patches, model.modules()):
+        current = vars(module).get("forward")
+        if wanted and current is None:
+            module.forward = partial(_embed_patches, module)
+        elif not wanted and getattr(current, "func", None) is _embed_patches:
+            del module.forward

@@ -1,0 +1,143 @@
+"""A layer's description, bound to a back end, and the checks on each call of it."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import backends
+from ..backends.call import LayerCall
+from ..errors import Unsupported
+from ..kv.adopt import adopt
+from ..kv.codecs import Codec
+from ..kv.layer import KVLayer
+from ..kv.wide import wide_channels
+from ..models import describe
+from .linear import LowBitLinear
+from .watch import Watch
+
+
+class Plan:
+    """Good for as long as its `watch` sees no change. Building one raises `Unsupported` with the reason."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self.block = block = describe(layer)
+        for linears in block.roles.values():
+            for linear in linears:
+                if type(linear) not in (nn.Linear, LowBitLinear):
+                    raise Unsupported(f"a projection is a {type(linear).__name__}")
+        if reason := Watch(layer).replaced_forward():
+            raise Unsupported(reason)
+        self.runner = backends.block_runner(block)
+        self.watch = Watch(layer)  # After the back end has repacked what it wants to.
+
+        attention = block.attention.op
+        self.width, self.heads, self.kv_heads, self.head_dim = (
+            block.width,
+            attention.heads,
+            attention.kv_heads,
+            attention.head_dim,
+        )
+        self.cross, self.causal, self.index = attention.source == "cross", attention.causal, attention.layer_idx
+        self.keys_are_polled = attention.keys_are_polled
+        self.takes_rotary = (
+            "position_embeddings" in inspect.signature(type(layer).forward).parameters and not self.cross
+        )
+        self._wide: dict[int, Tensor | None] = {}
+
+    def _wide_channels(self, rotary_dim: int) -> Tensor | None:
+        if rotary_dim not in self._wide:
+            self._wide[rotary_dim] = wide_channels(self.runner.typical_key_sizes(), rotary_dim)
+        return self._wide[rotary_dim]
+
+    def cache_layer(self, x: Tensor, arguments: dict[str, Any], codec: Codec) -> KVLayer | None:
+        cache = arguments.get("cache")
+        if cache is None:
+            cache = arguments.get("past_key_values")
+        if cache is None:
+            return None
+        if self.index is None:
+            raise Unsupported("it is given a cache, and its description has no layer_idx")
+        rotary = arguments.get("position_embeddings") if self.takes_rotary else None
+        batch, tokens, _ = x.shape
+        geometry = (batch, self.kv_heads, self.head_dim, x.device)
+        layer = adopt(
+            cache, self.index, geometry, x.dtype, codec, lambda: self._wide_channels(self._rotary_dim(rotary, x))
+        )
+        layer.holds_image, layer.defers_keys = self.cross, self.keys_are_polled
+        first = cache.layers[0]
+        if self.index and not self.cross and type(first) is KVLayer and not first.holds_image:
+            if first.cumulative_length not in (0, layer.cumulative_length + tokens):
+                raise ValueError(
+                    f"The cache's layers disagree about its length ({first.cumulative_length - tokens} and "
+                    f"{layer.cumulative_length} tokens): it belongs to another model, or a call with it was interrupted."
+                )
+        return layer
+
+    def _rotary_dim(self, rotary: Any, x: Tensor) -> int:
+        if not self.takes_rotary:
+            return 0
+        if type(rotary) not in (tuple, list) or len(rotary) != 2:
+            raise Unsupported("position_embeddings is not a (cos, sin) pair")
+        shape = rotary[0].shape
+        fits = len(shape) == 3 and shape[0] in (1, x.shape[0]) and shape[1] == x.shape[1] and shape == rotary[1].shape
+        if not fits or shape[2] % 2 or not 0 < shape[2] <= self.head_dim:
+            raise Unsupported("position_embeddings has an unusual shape")
+        return shape[2]
+
+    def call(self, x: Tensor, arguments: dict[str, Any], cache: KVLayer | None) -> LayerCall:
+        """The stock forward's arguments, with every shape checked."""
+        batch, tokens, _ = x.shape
+        rotary = source = row_scale = None
+        new_keys = tokens
+        if self.cross:
+            mask, source, row_scale = self._cross_inputs(x, arguments, cache)
+            new_keys = 0 if source is None else source.shape[1]
+        else:
+            mask = arguments.get("attention_mask")
+            if self._rotary_dim(arguments.get("position_embeddings"), x):
+                rotary = arguments["position_embeddings"]
+        keys = new_keys if cache is None else new_keys + cache.in_view
+        if mask is not None:
+            if (
+                not isinstance(mask, Tensor)
+                or mask.ndim != 4
+                or not (mask.dtype == torch.bool or mask.is_floating_point())
+            ):
+                raise Unsupported("the attention mask is not a 4-D tensor of bools or floats")
+            shape = mask.shape
+            if (
+                shape[0] not in (1, batch)
+                or shape[1] not in (1, self.heads)
+                or shape[2] not in (1, tokens)
+                or shape[3] != keys
+            ):
+                raise Unsupported("the attention mask does not match the queries and keys")
+        if not keys:
+            raise Unsupported("there are no keys to attend to")
+        causal = arguments.get("is_causal")
+        return LayerCall(
+            x,
+            rotary,
+            mask,
+            self.causal if causal is None or self.cross else bool(causal),
+            cache,
+            new_keys,
+            source,
+            row_scale,
+        )
+
+    def _cross_inputs(self, x: Tensor, arguments: dict[str, Any], cache: KVLayer | None) -> tuple[Any, Any, Any]:
+        mask, source = arguments.get("cross_attention_mask"), arguments.get("cross_attention_states")
+        row_scale = arguments.get("full_text_row_masked_out_mask")
+        if source is not None:
+            width = self.block.attention.op.qkv[1].in_features
+            if source.shape[-1] != width or not source.numel() or source.numel() // width % len(x):
+                raise Unsupported("cross_attention_states does not match the batch")
+            source = source.reshape(len(x), -1, width)
+            if cache is not None and cache.in_view and mask is not None and mask.shape[-1] == source.shape[1]:
+                cache.forget_tokens()  # A later turn brings the earlier images again.
+        if row_scale is not None and row_scale.shape != (len(x), 1, x.shape[1], 1):
+            raise Unsupported("full_text_row_masked_out_mask does not match the text")
+        return mask, source, row_scale

@@ -1,0 +1,113 @@
+"""`optimize_model`: select, quantize and fuse a model that is already in memory."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+from torch import nn
+
+from .calibration import Calibration, calibrate
+from .config import LowBitConfig
+from .conversion import check_kv_cache, config_of, finish, pack
+from .hf.arguments import drop_legacy_arguments
+from .hf.checkpoint import load_low_bit, low_memory_init
+from .hf.internals import tqdm
+from .hf.quantizer import register_with
+from .nn.convert import as_matrix, install
+from .nn.host import keep_on_host
+from .nn.packed import PackedModule
+from .selection import Target, check_patterns, select, token_embeddings
+
+__all__ = ["load_low_bit", "low_memory_init", "optimize_model"]
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+class _Default(str):
+    """Tells a format that was left out from the same one spelled out."""
+
+
+_SYM_INT4 = _Default("sym_int4")
+
+
+def optimize_model(
+    model: Model,
+    low_bit: str | None = _SYM_INT4,
+    optimize_llm: bool = True,
+    modules_to_not_convert: Iterable[str] | None = None,
+    cpu_embedding: bool = False,
+    *,
+    kv_cache: str | None = None,
+    overrides: Mapping[str, str] | None = None,
+    calibration: Iterable[Any] | None = None,
+    smooth_alpha: float = 0.5,
+    static_activations: Iterable[str] = (),
+    **legacy: Any,
+) -> Model:
+    """Quantizes a model's weights and fuses its layers, in place. docs/interface.md describes the options.
+
+    Options and weights are checked first: after a `ValueError` the model is as it was.
+    """
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"optimize_model takes a torch.nn.Module, not {type(model).__name__}.")
+    config = LowBitConfig(
+        low_bit,
+        optimize_llm,
+        modules_to_not_convert,
+        cpu_embedding,
+        kv_cache=kv_cache,
+        overrides=overrides,
+        smooth_alpha=smooth_alpha,
+        static_activations=static_activations,
+        **drop_legacy_arguments(legacy),
+    )
+    if earlier := config_of(model):
+        config = _continuing(
+            earlier, config, keep_format=low_bit is None or (low_bit is _SYM_INT4 and kv_cache is not None)
+        )
+    elif (other := getattr(model, "quantization_method", None)) is not None:
+        raise ValueError(
+            f"The model is quantized with {getattr(other, 'value', other)} already. Start from float weights."
+        )
+    check_patterns(model, config)
+    check_kv_cache(model, config)
+    targets = [target for target in select(model, config).targets if _is_pending(target)]
+    if targets and config.static_activations and calibration is None:
+        raise ValueError("static_activations needs calibration data to take its scales from.")
+    calibrated = Calibration() if calibration is None else calibrate(model, targets, config, calibration)
+    packed = []
+    for target in tqdm(targets, desc="Quantizing", delay=2):
+        module = target.distinct[0]
+        packed.append(pack(target, *calibrated.prepare(module, as_matrix(module, module.weight))))
+
+    # Nothing below can be refused.
+    for embedding in token_embeddings(model):
+        keep_on_host(embedding, False)
+    for target, weight in zip(targets, packed, strict=True):
+        current = target.distinct[0].weight
+        install(target.distinct, target.format, weight.to(current.device), current.dtype)
+    calibrated.apply()
+    register_with(model, config)
+    finish(model, config)
+    return model
+
+
+def _continuing(earlier: LowBitConfig, config: LowBitConfig, keep_format: bool) -> LowBitConfig:
+    """The options of a second call: what it leaves out stays as it was."""
+    if not keep_format and earlier.low_bit not in (None, config.low_bit):
+        raise ValueError(
+            f"The model is {earlier.low_bit} already and cannot become {config.low_bit}: rounding twice loses accuracy. "
+            "Start from the float model, or from dequantize(model)."
+        )
+    defaults = LowBitConfig()
+    names = ("modules_to_not_convert", "overrides", "kv_cache", "cpu_embedding", "smooth_alpha", "static_activations")
+    given = {name: getattr(config, name) for name in names if getattr(config, name) != getattr(defaults, name)}
+    return earlier.replace(
+        low_bit=earlier.low_bit if keep_format else config.low_bit, optimize_llm=config.optimize_llm, **given
+    )
+
+
+def _is_pending(target: Target) -> bool:
+    module = target.distinct[0]
+    if isinstance(module, PackedModule) and module.format is not target.format:
+        raise ValueError(f"{target.name} is {module.format_name} already and cannot become {target.format.name}.")
+    return not isinstance(module, PackedModule)

@@ -1,0 +1,140 @@
+"""`explain`: what a model runs on, and what was left out of the fast path."""
+
+import math
+import re
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from . import backends
+from .config import LowBitConfig
+from .conversion import config_of, expert_weights
+from .errors import Unsupported
+from .models import is_described
+from .nn.convert import has_matrix
+from .nn.fused import fused_forward
+from .nn.packed import PackedModule
+from .selection import select
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    backend: str
+    fused_blocks: int
+    total_blocks: int
+    weight_bytes: int
+    quantized_fraction: float  # Of all parameters, by count.
+    fallback_calls: int
+    kv_cache: str | None
+    formats: dict[str, str]  # By module name, as are the next three.
+    format_reasons: dict[str, str]
+    unfused: dict[str, str]
+    left_float: dict[str, str]
+    fallbacks: dict[str, int]  # Calls, by reason.
+    notes: list[str]
+
+    def __repr__(self) -> str:
+        rows = [
+            ("backend", self.backend),
+            ("fused blocks", f"{self.fused_blocks} of {self.total_blocks}"),
+            ("weights", f"{self.weight_bytes / 1e6:,.1f} MB, {self.quantized_fraction:.1%} of parameters quantized"),
+            *((name, f"{count} modules") for name, count in Counter(self.formats.values()).items()),
+            ("kv cache", self.kv_cache or "default"),
+            ("fallback calls", str(self.fallback_calls)),
+            *(("fallback", f"{count} calls: {reason}") for reason, count in self.fallbacks.items()),
+            *(("other format", line) for line in _by_reason(self.format_reasons)),
+            *(("not fused", line) for line in _by_reason(self.unfused)),
+            *(("float", line) for line in _by_reason(self.left_float)),
+            *(("note", note) for note in self.notes),
+        ]
+        width = max(len(label) for label, _ in rows)
+        return "\n".join(f"{label:<{width}}  {text}" for label, text in rows)
+
+
+def _by_reason(reasons: dict[str, str]) -> list[str]:
+    grouped: dict[str, dict[str, None]] = defaultdict(dict)
+    for name, reason in reasons.items():
+        grouped[reason][re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)] = None
+    return [
+        f"{reason}: {', '.join(list(names)[:3])}{f' and {len(names) - 3} more' if len(names) > 3 else ''}"
+        for reason, names in grouped.items()
+    ]
+
+
+def _blocks(model: nn.Module) -> dict[str, nn.Module]:
+    """Described layers, and the members of any other stack of layers."""
+    found: dict[str, nn.Module] = {}
+    for name, module in model.named_modules():
+        if any(name.startswith(f"{outer}.") for outer in found):
+            continue
+        stacked = name and isinstance(model.get_submodule(name.rpartition(".")[0]), nn.ModuleList)
+        parts = list(module.modules())[1:]
+        if is_described(module) or (stacked and any(map(has_matrix, parts)) and not any(map(is_described, parts))):
+            found[name] = module
+    return found
+
+
+def _why_unfused(layer: nn.Module, config: LowBitConfig | None) -> str | None:
+    if forward := fused_forward(layer):
+        try:
+            return forward.plan().watch.hooked()
+        except Unsupported as why:
+            return str(why)
+    if not is_described(layer):
+        return f"{type(layer).__name__} has no description"
+    if config is None:
+        return "the model is not optimized"
+    return "its forward is replaced" if config.optimize_llm else "optimize_llm is off"
+
+
+def explain(model: nn.Module) -> Report:
+    """Reports a model's back end, its fused blocks and formats, and the reason for everything left unfused or float."""
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"explain takes a torch.nn.Module, not {type(model).__name__}.")
+    root = next((module for module in model.modules() if config_of(module)), model)
+    prefix = next(f"{name}." if name else "" for name, module in model.named_modules() if module is root)
+    config, blocks = config_of(root), _blocks(model)
+    unfused = {name: why for name, layer in blocks.items() if (why := _why_unfused(layer, config))}
+    fallbacks = sum(
+        (forward.fallbacks for layer in blocks.values() if (forward := fused_forward(layer))), Counter[str]()
+    )
+    selection = select(root, config or LowBitConfig())
+
+    formats, left_float, counts, sizes = {}, {}, {}, {}
+    for name, module in model.named_modules():
+        if isinstance(module, PackedModule):
+            formats[name], (rows, cols) = module.format_name, module.matrix_shape
+            counts[module.tied_with[0]] = rows * cols
+            sizes[module.tied_with[0], module.weight.device] = math.prod(module.format.shape(rows, cols))
+        elif has_matrix(module):
+            left_float[name] = selection.kept.get(
+                name.removeprefix(prefix), "it was not there when the model was optimized"
+            )
+        elif any(parameter.ndim > 1 for parameter in module.parameters(recurse=False)):
+            left_float[name] = f"{type(module).__name__} has no packed form"
+    left_float.update(dict.fromkeys(expert_weights(model), "stacked expert weights have no packed form"))
+    floats = [parameter for parameter in model.parameters() if parameter.is_floating_point()]
+    quantized = sum(counts.values())
+    devices = dict.fromkeys(parameter.device for parameter in model.parameters()) or {torch.device("cpu"): None}
+    return Report(
+        backend="+".join(dict.fromkeys(map(backends.name_for, devices))),
+        fused_blocks=len(blocks) - len(unfused),
+        total_blocks=len(blocks),
+        weight_bytes=sum(sizes.values()) + sum(parameter.nbytes for parameter in floats),
+        quantized_fraction=quantized / max(1, quantized + sum(parameter.numel() for parameter in floats)),
+        fallback_calls=fallbacks.total(),
+        kv_cache=config.kv_cache if config else None,
+        formats=formats,
+        format_reasons={
+            prefix + name: target.note
+            for target in selection.targets
+            for name in target.modules
+            if target.note and prefix + name in formats
+        },
+        unfused=unfused,
+        left_float=left_float,
+        fallbacks=dict(fallbacks),
+        notes=[note for device in devices for note in backends.notes_for(device)],
+    )

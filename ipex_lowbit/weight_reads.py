@@ -1,0 +1,72 @@
+"""Finds the modules whose `weight` a parent reads in its forward. Packed bytes would mean nothing to that code."""
+
+import dis
+import functools
+import inspect
+from collections.abc import Iterator
+from types import CodeType
+from typing import Literal
+
+from torch import nn
+
+# Code that reads only the dtype, and makes an exception for int8, was written with packed weights in mind: T5's MLP.
+Read = Literal["values", "dtype unless int8"]
+
+
+def _code_objects(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _code_objects(constant)
+
+
+def _forward_code(kind: type) -> Iterator[CodeType]:
+    """`forward`, and the methods that it names, and so on."""
+    waiting, seen = ["forward"], {"forward", "__init__", *dir(nn.Module)}
+    while waiting:
+        name = waiting.pop()
+        for base in kind.__mro__:
+            method = vars(base).get(name)
+            function = inspect.unwrap(method) if inspect.isfunction(method) else None
+            for code in _code_objects(function.__code__) if inspect.isfunction(function) else ():
+                yield code
+                waiting += set(code.co_names) - seen
+                seen.update(code.co_names)
+
+
+@functools.cache
+def _reads(kind: type) -> dict[str, Read]:
+    """The attribute names x for which the class's forward holds `....x.weight`."""
+    reads: dict[str, Read] = {}
+    for code in _forward_code(kind):
+        if "weight" not in code.co_names:
+            continue
+        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        names = [step.argval if step.opname in ("LOAD_ATTR", "LOAD_METHOD") else None for step in steps]
+        for owner, attribute, then in zip(names, names[1:], names[2:], strict=False):
+            if owner and attribute == "weight" and then != "device":
+                allows_for_bytes = "int8" in code.co_names and then in ("dtype", None) and _only_dtype(names, owner)
+                reads[owner] = "dtype unless int8" if allows_for_bytes and reads.get(owner) != "values" else "values"
+    return reads
+
+
+def _only_dtype(names: list[str | None], owner: str) -> bool:
+    """Whether all reads of the owner's weight ask for its dtype, but for one `isinstance` check."""
+    after = [
+        then
+        for first, second, then in zip(names, names[1:], names[2:], strict=False)
+        if (first, second) == (owner, "weight")
+    ]
+    return "dtype" in after and len(after) - after.count("dtype") <= 1
+
+
+def weight_reads(model: nn.Module) -> dict[nn.Module, tuple[Read, str]]:
+    """For each module whose weight is read: how, and by what class."""
+    found: dict[nn.Module, tuple[Read, str]] = {}
+    for parent in model.modules():
+        reads = _reads(type(parent))
+        for name, module in parent.named_modules(remove_duplicate=False) if reads else ():
+            read = reads.get(name.rpartition(".")[2])
+            if read and (read == "values" or module not in found):
+                found[module] = read, type(parent).__name__
+    return found
