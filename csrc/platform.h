@@ -11,16 +11,24 @@
 
 #if defined(_MSC_VER)
 #include <intrin.h>
-#define LB_INLINE __forceinline
-#define LB_LAMBDA
 #define LB_NOINLINE __declspec(noinline)
 #else
-#define LB_INLINE inline __attribute__((always_inline))
-#define LB_LAMBDA __attribute__((always_inline))
 #define LB_NOINLINE __attribute__((noinline))
 #if LB_X86
 #include <cpuid.h>
 #endif
+#endif
+
+// Forced inlining keeps vectors in registers. Where they cannot be there anyway, it only slows the build.
+#if defined(LB_LEVEL_portable) || defined(LB_EMULATE) || defined(__SANITIZE_ADDRESS__)
+#define LB_INLINE inline
+#define LB_LAMBDA
+#elif defined(_MSC_VER)
+#define LB_INLINE __forceinline
+#define LB_LAMBDA
+#else
+#define LB_INLINE inline __attribute__((always_inline))
+#define LB_LAMBDA __attribute__((always_inline))
 #endif
 
 #if defined(_WIN32)

@@ -4,6 +4,8 @@
 // tokens beside it or on the number of threads.
 #pragma once
 
+#include <type_traits>
+
 #include "inputs.h"
 
 namespace lb {
@@ -12,6 +14,12 @@ namespace {
 constexpr int kStrip = 2 * kLanes;
 // From this many tokens on, decoding a strip once is cheaper than decoding it in every tile.
 constexpr i64 kExpandFrom = 24;
+
+// The codecs that are cheap enough to decode in a tile of several tokens. The others do so for one token
+// only.
+template <class Codec>
+constexpr bool kDecodesInTile = !Codec::kInteger || std::is_same_v<Codec, Uniform<4, false>> ||
+                                std::is_same_v<Codec, Uniform<8, false>> || std::is_same_v<Codec, W8A8>;
 
 // A range of memory that a tile prefetches while it computes: `step` bytes with each block.
 struct Ahead {
@@ -87,13 +95,13 @@ LB_NOINLINE void float_tile(const u8* block, i64 panel_stride, i64 blocks, const
 }
 
 // `next` is the strip that this thread is likely to need next. It is fetched evenly during this one.
-template <class Codec>
+template <class Codec, int kMostTokens = kTileTokens>
 void multiply_panels(const u8* weights, i64 panel_stride, i64 blocks, const Input& input, i64 tokens,
                      float* out, const u8* next, i64 next_bytes) {
   const i64 tile = input.tile(), tiles = ceil_div(tokens, tile);
   const i64 step = round_up(ceil_div(next_bytes, 2 * tiles * blocks), 32);
   for (i64 token = 0, fetched = 0; token < tokens; token += tile) {
-    with_count<kTileTokens>(lesser(tile, tokens - token), [&](auto count) {
+    with_count<kMostTokens>(lesser(tile, tokens - token), [&](auto count) {
       constexpr int kTokens = decltype(count)::value, kPanels = kManyRegisters || kTokens == 1 ? 2 : 1;
       for (int p = 0; p < 2; p += kPanels) {
         const Ahead ahead = fetched < next_bytes ? Ahead{next + fetched, kPanels * step} : Ahead{next, 0};
@@ -156,7 +164,7 @@ inline void multiply_dense(const Linear& linear, i64 first_row, const Input& inp
 
 // The scratch memory that `multiply_strip` needs.
 constexpr i64 expanded_bytes(i64 cols, i64 tokens) {
-  return tokens < kExpandFrom ? 0 : 2 * panel_bytes<Expanded<255, true>>(cols);
+  return tokens == 1 ? 0 : 2 * panel_bytes<Expanded<255, true>>(cols);
 }
 
 // out[token][0..31] = rows first_row.. of the linear, with its bias. `first_row` is a multiple of 16. Outputs
@@ -173,8 +181,8 @@ inline void multiply_strip(const Linear& linear, i64 first_row, const Input& inp
     const u8* next = weights + bytes + stride;
     const i64 next_bytes = greater(0, lesser(2, panels_left - 2)) * bytes;
     if constexpr (Codec::kInteger) {
-      if (!Codec::kRowScale && tokens >= kExpandFrom) {
-        using Wide = Expanded<Codec::kMaxCode, Codec::kHasMinimum>;
+      if (!Codec::kRowScale && tokens >= (kDecodesInTile<Codec> ? kExpandFrom : 2)) {
+        using Wide = Expanded<dot_class(Codec::kMaxCode), Codec::kHasMinimum>;
         for (i64 p = 0; p < 2; ++p)
           for (i64 b = 0; b < blocks; ++b)
             Wide::template fill<Codec>(expanded + (p * blocks + b) * Wide::kBytes,
@@ -183,7 +191,8 @@ inline void multiply_strip(const Linear& linear, i64 first_row, const Input& inp
                                      next_bytes);
       }
     }
-    multiply_panels<Codec>(weights, stride, blocks, input, tokens, out, next, next_bytes);
+    multiply_panels<Codec, kDecodesInTile<Codec> ? kTileTokens : 1>(weights, stride, blocks, input, tokens,
+                                                                    out, next, next_bytes);
   });
   if (!linear.bias.data) return;
   for (int half = 0; half < kStrip; half += kLanes) {

@@ -134,6 +134,8 @@ LB_INLINE I bytes_lookup(const u8* table, I index) {
 
 #if defined(LB_LEVEL_avx_vnni)
 
+constexpr int dot_class(int) { return 255; }
+
 template <int kMaxCode>
 struct Dot {
   I sum;
@@ -146,6 +148,10 @@ struct Dot {
 };
 
 #else
+
+constexpr int dot_class(int max_code) {
+  return max_code <= 16 ? 16 : max_code <= 32 ? 32 : max_code <= 128 ? 128 : 255;
+}
 
 // A maddubs result is at most 2 * kMaxCode * 127, so eight of them fit in int16 for 4-bit codes, and four for
 // 5-bit ones. Full bytes would saturate in one: they are centred, and their sign moves onto the activations,

@@ -3,7 +3,6 @@
 
 #include <cmath>
 #include <cstring>
-#include <initializer_list>
 
 #include "../api.h"
 
@@ -191,23 +190,35 @@ inline I bytes_lookup(const u8* table, I index) {
   return each_byte([&](int i) { return table[read_as<u8>(&index, i)]; });
 }
 
-// Each lane sums the products of its four unsigned codes with its four signed activations, for groups 0 to 7
-// in order. `offset` is -zero * (sum of the activations), where zero is 128 if kMaxCode is above 128.
+// Even and odd bytes multiply as 16-bit words: a form that compilers vectorise.
+LB_NOINLINE void add_products(I& sum, const I& codes, std::uint32_t x) {
+  std::uint16_t words[32], activations[32], even[32], odd[32];
+  const I repeated = splat_int(int(x));
+  std::memcpy(words, &codes, sizeof words);
+  std::memcpy(activations, &repeated, sizeof activations);
+  for (int i = 0; i < 32; ++i) {
+    even[i] = std::uint16_t((words[i] & 255) * (std::int16_t(activations[i] << 8) >> 8));
+    odd[i] = std::uint16_t((words[i] >> 8) * (std::int16_t(activations[i]) >> 8));
+  }
+  const I a = load_int(even), b = load_int(odd);
+  for (int i = 0; i < 16; ++i)
+    sum.v[i] += (std::int32_t(a.v[i]) >> 16) + (std::int32_t(a.v[i] << 16) >> 16) +
+                (std::int32_t(b.v[i]) >> 16) + (std::int32_t(b.v[i] << 16) >> 16);
+}
+
+// The largest code that `Dot` treats as it does `max_code`.
+constexpr int dot_class(int) { return 255; }
+
+// Each lane sums the products of its four unsigned codes with four signed activations, the same in every
+// lane, for groups 0 to 7 in order. `offset` is -zero * (sum of the activations); zero is 128 if kMaxCode is
+// above 128.
 template <int kMaxCode>
 struct Dot {
   I sum;
   void start(int offset) { sum = splat_int(offset); }
   template <int kGroup>
   void add(I codes, I x) {
-    // Even and odd bytes as 16-bit words: a form that compilers vectorise.
-    std::int16_t even[32], odd[32];
-    for (int i = 0; i < 32; ++i) {
-      const auto c = read_as<std::uint16_t>(&codes, i), a = read_as<std::uint16_t>(&x, i);
-      even[i] = std::int16_t((c & 255) * std::int8_t(a));
-      odd[i] = std::int16_t((c >> 8) * (std::int16_t(a) >> 8));
-    }
-    for (I products : {load_int(even), load_int(odd)})
-      sum = sum + shift_right(products, 16) + shift_right(shift_left(products, 16), 16);
+    add_products(sum, codes, x.v[0]);
   }
   I total() const { return sum; }
 };

@@ -1,2 +1,116 @@
-def generate(model, *args, **kwargs):
-    return type(model).generate(model, *args, **kwargs)
+"""`generate()` stays transformers' own. On a small model its per-token work rivals the model's, so that is trimmed."""
+
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers import LogitsProcessor, LogitsProcessorList
+
+from ..nn.watch import undisturbed
+from .internals import PROCESSOR_FACTORY
+
+_CALLBACKS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "custom_generate")
+# These treat all tokens alike, so they give the same result on the top k alone.
+_ORDER_FREE = tuple(
+    getattr(transformers, f"{name}LogitsWarper") for name in ("TopP", "MinP", "Typical", "Epsilon", "Eta")
+)
+_TOKENS_PER_CANDIDATE = 64  # With a smaller vocabulary than this times k, stock sampling costs little.
+_plain_loop: ContextVar[bool] = ContextVar("plain_loop", default=False)
+
+
+def generate(model: Any, *args: Any, lookahead: int | None = None, **kwargs: Any) -> Any:
+    """transformers' `generate`. `lookahead=N` is ipex-llm's name for `prompt_lookup_num_tokens=N`."""
+    if lookahead is not None and (type(lookahead) is not int or lookahead < 0):
+        raise ValueError(f"lookahead is a number of draft tokens, not {lookahead!r}.")
+    if lookahead and kwargs.setdefault("prompt_lookup_num_tokens", lookahead) != lookahead:
+        raise ValueError("lookahead and prompt_lookup_num_tokens are one option, and were given different values.")
+    by_position = len(args) > 2
+    token = _plain_loop.set(
+        not by_position and kwargs.get("assistant_model") is None and not kwargs.get("custom_generate")
+    )
+    try:
+        with undisturbed(model, has_callbacks=by_position or any(kwargs.get(name) for name in _CALLBACKS)):
+            return type(model).generate(model, *args, **kwargs)
+    finally:
+        _plain_loop.reset(token)
+
+
+class _MinLength(LogitsProcessor):
+    """Bars the end tokens by index. The stock processors search the whole vocabulary for them at every step."""
+
+    def __init__(self, length: int, end_tokens: Tensor) -> None:
+        self.length, self.end_tokens = length, end_tokens.view(-1)
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        if input_ids.shape[-1] >= self.length:
+            return scores
+        return scores.index_fill(-1, self.end_tokens, -torch.inf)
+
+
+class _TopKSampler(LogitsProcessor):
+    """Draws among the top k, with no sort of the vocabulary, and leaves the drawn token as the greedy choice."""
+
+    def __init__(self, k: int, warpers: list[LogitsProcessor]) -> None:
+        self.k, self.warpers = k, warpers
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        top, tokens = scores.topk(self.k + 1)
+        last = top[:, -2:-1]
+        if ((top[:, -1:] == last) & (last > -torch.inf)).any():  # Stock keeps every token that ties with the kth.
+            top, tokens = scores.topk(int(((scores >= last) & (scores > -torch.inf)).sum(-1).max()))
+        top = top.masked_fill(top < last, -torch.inf)
+        for warper in self.warpers:
+            top = warper(input_ids, top)
+        return torch.zeros_like(scores).scatter_(1, tokens.gather(1, torch.multinomial(top.softmax(-1), 1)), 1.0)
+
+
+class _Processors(LogitsProcessorList):
+    """The stock list inspects each processor's signature at every step."""
+
+    def __call__(self, input_ids: Tensor, scores: Tensor, **kwargs: Any) -> Tensor:
+        if kwargs:
+            return super().__call__(input_ids, scores, **kwargs)
+        for processor in self:
+            scores = processor(input_ids, scores)
+        return scores
+
+
+def _lean(processor: Any, vocabulary: int) -> Any:
+    if type(processor) is transformers.MinLengthLogitsProcessor:
+        length = processor.min_length
+    elif type(processor) is transformers.MinNewTokensLengthLogitsProcessor:
+        length = processor.prompt_length_to_skip + processor.min_new_tokens
+    else:
+        return processor
+    ends = processor.eos_token_id
+    return _MinLength(length, ends) if bool(((ends >= 0) & (ends < vocabulary)).all()) else processor
+
+
+def logits_processors(model: Any, generation_config: Any, *args: Any, **kwargs: Any) -> LogitsProcessorList:
+    stock = getattr(type(model), PROCESSOR_FACTORY)(model, generation_config, *args, **kwargs)
+    vocabulary = getattr(model.get_output_embeddings(), "out_features", 0)
+    mode = generation_config.get_generation_mode()
+    # Assisted decoding and Whisper look for the stock processors by class, and only a CPU is slow to sample.
+    if (
+        not _plain_loop.get()
+        or mode not in ("sample", "greedy_search")
+        or model.config.is_encoder_decoder
+        or model.device.type != "cpu"
+    ):
+        return stock
+    processors = _Processors(_lean(processor, vocabulary) for processor in stock)
+    if mode == "sample" and not generation_config.output_scores:
+        for index, processor in enumerate(processors):
+            rest = processors[index + 1 :]
+            top_k = type(processor) is transformers.TopKLogitsWarper and processor.filter_value == -torch.inf
+            if (
+                top_k
+                and processor.top_k * _TOKENS_PER_CANDIDATE <= vocabulary
+                and all(type(each) in _ORDER_FREE for each in rest)
+            ):
+                processors[index:] = [_TopKSampler(processor.top_k, rest)]
+                generation_config.do_sample = False
+                break
+    return processors

@@ -30,6 +30,7 @@ __all__ = [
 ]
 
 ATTENTION_SETTING = "_attn_implementation_internal"  # A config's attribute.
+PROCESSOR_FACTORY = "_get_logits_processor"  # A model's method, which `generate` calls on its own copy of the config.
 
 
 def is_capturing_hook(hook: Callable[..., Any]) -> bool:

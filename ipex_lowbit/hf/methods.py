@@ -9,7 +9,8 @@ from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 
 from ..backends.xpu import require_device
-from .generation import generate
+from .generation import generate, logits_processors
+from .internals import PROCESSOR_FACTORY
 from .saving import save
 
 
@@ -45,7 +46,7 @@ def _methods(model: nn.Module) -> dict[str, Callable[..., Any]]:
             "resize_token_embeddings": _resize_token_embeddings,
         }
     if isinstance(model, GenerationMixin):
-        methods["generate"] = generate
+        methods |= {"generate": generate, PROCESSOR_FACTORY: logits_processors}
     return methods
 
 

@@ -15,6 +15,7 @@ from ..kv.codecs import CODECS, default_codec
 from ..models import describe, is_described
 from .casts import Conversion
 from .plan import Plan
+from .watch import UNDISTURBED
 
 
 class FusedForward:
@@ -30,10 +31,13 @@ class FusedForward:
         return {**vars(self), "_plan": None}
 
     def plan(self) -> Plan:
-        plan = self._plan
+        plan, run = self._plan, UNDISTURBED.get()
+        if plan is not None and run is not None and plan.verified_in is run:
+            return plan
         if plan is None or not plan.watch.unchanged():
             self._plan = None
             plan = self._plan = Plan(self.layer)
+        plan.verified_in = run
         return plan
 
     def apply(self, convert: Conversion, recurse: bool = True) -> nn.Module:

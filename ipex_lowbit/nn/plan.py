@@ -44,6 +44,7 @@ class Plan:
         self.takes_rotary = (
             "position_embeddings" in inspect.signature(type(layer).forward).parameters and not self.cross
         )
+        self.verified_in: object = None
         self._wide: dict[int, Tensor | None] = {}
 
     def _wide_channels(self, rotary_dim: int) -> Tensor | None:

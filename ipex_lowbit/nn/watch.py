@@ -1,5 +1,8 @@
 """Notices when a layer is no longer what its fused block was planned from. It runs for every layer and token."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from operator import is_
 from typing import Any
 
@@ -13,6 +16,29 @@ _GLOBAL_HOOKS: list[Any] = [
     torch.nn.modules.module._global_forward_pre_hooks,
 ]
 _DROPOUT_SETTINGS = ("p", "dropout", "attention_dropout", "drop_prob")
+
+
+# Stands for a stretch of calls in which none of the caller's code runs, so that one look at each layer is enough.
+UNDISTURBED: ContextVar[object] = ContextVar("undisturbed", default=None)
+
+
+def _runs_foreign_code(module: nn.Module) -> bool:
+    hooks = module._forward_hooks.values()
+    return (
+        bool(module._forward_pre_hooks)
+        or "_hf_hook" in vars(module)
+        or not all(map(internals.is_capturing_hook, hooks))
+    )
+
+
+@contextmanager
+def undisturbed(model: nn.Module, has_callbacks: bool) -> Iterator[None]:
+    quiet = not (has_callbacks or any(_GLOBAL_HOOKS) or any(map(_runs_foreign_code, model.modules())))
+    token = UNDISTURBED.set(object() if quiet else None)
+    try:
+        yield
+    finally:
+        UNDISTURBED.reset(token)
 
 
 class Watch:
