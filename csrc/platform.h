@@ -81,6 +81,15 @@ LB_INLINE void prefetch(const void* base, std::int64_t offset) {
 #endif
 }
 
+// For data that is read once: it passes through without pushing the interpreter out of the cache.
+LB_INLINE void prefetch_once(const void* base, std::int64_t offset) {
+#if defined(__GNUC__)
+  __builtin_prefetch(reinterpret_cast<const char*>(reinterpret_cast<std::uintptr_t>(base) + offset), 0, 0);
+#else
+  prefetch(base, offset);
+#endif
+}
+
 inline void spin_once() {
 #if LB_X86 && defined(_MSC_VER)
   _mm_pause();
@@ -112,7 +121,7 @@ void on_threads(int threads, Body body) {
 }
 
 struct CpuFeatures {
-  bool avx2, avx_vnni, avx512_vnni;
+  bool avx2, avx_vnni, avx512_vnni, amd;
 };
 
 // What the processor has and the operating system saves the registers for.
@@ -140,10 +149,17 @@ inline CpuFeatures cpu_features() {
 #endif
   if (!has(saved, 0x6) || !has(cpuid(7, 0, kEbx), 1u << 5)) return {};
   return {true, cpuid(7, 0, kEax) >= 1 && has(cpuid(7, 1, kEax), 1u << 4),
-          has(saved, 0xe6) && has(cpuid(7, 0, kEbx), kAvx512FDqBwVl) && has(cpuid(7, 0, kEcx), 1u << 11)};
+          has(saved, 0xe6) && has(cpuid(7, 0, kEbx), kAvx512FDqBwVl) && has(cpuid(7, 0, kEcx), 1u << 11),
+          cpuid(0, 0, kEbx) == 0x68747541 /* "Auth" */};
 #else
   return {};
 #endif
+}
+
+// Measured on AMD only. Elsewhere that hint may bypass the hardware prefetcher, so the plain one is used.
+inline bool prefetch_once_is_fast() {
+  static const bool fast = cpu_features().amd;
+  return fast;
 }
 
 }  // namespace

@@ -30,9 +30,27 @@ struct Ahead {
   }
 };
 
-template <class Codec, int kTokens, int kPanels>
+// One token does so little with each weight that memory sets the pace. It is fastest as a single stream,
+// fetched a fixed distance ahead of the panel in hand.
+template <int kStep>
+struct Stream {
+  static constexpr i64 kDistance = 5120;
+  const u8* panel;
+  bool once;
+
+  explicit Stream(const u8* start) : panel(start), once(prefetch_once_is_fast()) {}
+  void begin() const {
+    for (i64 at = 0; at < kDistance; at += 64) line(at);
+  }
+  LB_INLINE void fetch(i64 block) const {
+    unroll<ceil_div(kStep, 64)>([&](auto i) LB_LAMBDA { line(kDistance + block * kStep + 64 * i); });
+  }
+  LB_INLINE void line(i64 at) const { once ? prefetch_once(panel, at) : prefetch(panel, at); }
+};
+
+template <class Codec, int kTokens, int kPanels, class Fetcher>
 LB_NOINLINE void integer_tile(const u8* weights, i64 panel_stride, i64 blocks, const RoundedBlock* x,
-                              i64 x_stride, float* out, Ahead ahead) {
+                              i64 x_stride, float* out, Fetcher ahead) {
   F sums[kTokens][kPanels];
   Dot<Codec::kMaxCode> dots[kTokens][kPanels];
   auto each_sum = [&](auto body) LB_LAMBDA {
@@ -95,14 +113,15 @@ LB_NOINLINE void float_tile(const u8* block, i64 panel_stride, i64 blocks, const
 }
 
 // `next` is the strip that this thread is likely to need next. It is fetched evenly during this one.
-template <class Codec, int kMostTokens = kTileTokens>
+template <class Codec>
 void multiply_panels(const u8* weights, i64 panel_stride, i64 blocks, const Input& input, i64 tokens,
                      float* out, const u8* next, i64 next_bytes) {
   const i64 tile = input.tile(), tiles = ceil_div(tokens, tile);
   const i64 step = round_up(ceil_div(next_bytes, 2 * tiles * blocks), 32);
   for (i64 token = 0, fetched = 0; token < tokens; token += tile) {
-    with_count<kMostTokens>(lesser(tile, tokens - token), [&](auto count) {
-      constexpr int kTokens = decltype(count)::value, kPanels = kManyRegisters || kTokens == 1 ? 2 : 1;
+    with_count<kTileTokens>(lesser(tile, tokens - token), [&](auto count) {
+      constexpr int kTokens = decltype(count)::value,
+                    kPanels = kManyRegisters || (kTokens == 1 && !Codec::kInteger) ? 2 : 1;
       for (int p = 0; p < 2; p += kPanels) {
         const Ahead ahead = fetched < next_bytes ? Ahead{next + fetched, kPanels * step} : Ahead{next, 0};
         fetched += ahead.step * blocks;
@@ -181,7 +200,15 @@ inline void multiply_strip(const Linear& linear, i64 first_row, const Input& inp
     const u8* next = weights + bytes + stride;
     const i64 next_bytes = greater(0, lesser(2, panels_left - 2)) * bytes;
     if constexpr (Codec::kInteger) {
-      if (!Codec::kRowScale && tokens >= (kDecodesInTile<Codec> ? kExpandFrom : 2)) {
+      if (tokens == 1) {
+        using Fetcher = Stream<Codec::kBytes>;
+        Fetcher(weights).begin();
+        for (int p = 0; p < 2; ++p)
+          integer_tile<Codec, 1, 1>(weights + p * stride, 0, blocks, input.blocks(0), 1, out + p * kLanes,
+                                    Fetcher(weights + p * stride));
+        return;
+      }
+      if (!kDecodesInTile<Codec> || (!Codec::kRowScale && tokens >= kExpandFrom)) {
         using Wide = Expanded<dot_class(Codec::kMaxCode), Codec::kHasMinimum>;
         for (i64 p = 0; p < 2; ++p)
           for (i64 b = 0; b < blocks; ++b)
@@ -191,8 +218,8 @@ inline void multiply_strip(const Linear& linear, i64 first_row, const Input& inp
                                      next_bytes);
       }
     }
-    multiply_panels<Codec, kDecodesInTile<Codec> ? kTileTokens : 1>(weights, stride, blocks, input, tokens,
-                                                                    out, next, next_bytes);
+    if constexpr (kDecodesInTile<Codec>)
+      multiply_panels<Codec>(weights, stride, blocks, input, tokens, out, next, next_bytes);
   });
   if (!linear.bias.data) return;
   for (int half = 0; half < kStrip; half += kLanes) {
