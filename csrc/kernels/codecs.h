@@ -48,13 +48,15 @@ struct Uniform {
   }
 };
 
-// The NF4 code book times 127, rounded: within 0.4% of a block's largest weight.
+// The NF4 code book as whole numbers. Of all multipliers that fit a byte, 112.048 leaves the least error on
+// normal weights, and no bias: each value is within 0.4% of its block's largest weight.
 struct Nf4 : Uniform<4, false> {
   static constexpr int kMaxCode = 255, kZero = 128;
-  static LB_INLINE F scale(const u8* block) { return load_f16(block) * (1 / 127.f); }
+  static LB_INLINE F scale(const u8* block) { return load_f16(block) * (1 / 112.048f); }
   template <int kGroup>
   static LB_INLINE I group(const u8* block) {
-    static constexpr u8 kTable[] = {1, 40, 61, 78, 92, 105, 116, 128, 138, 148, 159, 171, 184, 199, 220, 255};
+    static constexpr u8 kTable[] = {16,  50,  69,  84,  96,  107, 118, 128,
+                                    137, 146, 156, 166, 177, 191, 209, 240};
     return bytes_lookup(kTable, stored<kGroup>(block));
   }
 };

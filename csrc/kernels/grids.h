@@ -16,7 +16,8 @@ struct Grid<Uniform<kBits, kMinimum>> {
   static constexpr float kLow = -Uniform<kBits, kMinimum>::kZero, kHigh = kLow + (1 << kBits) - 1;
   static constexpr float kPeak = kMinimum ? kHigh : kLow;
   static constexpr int kCandidates = 16;
-  static constexpr float kStep = 0.02f, kFirst = 0.88f;
+  static constexpr float kStep = 0.32f / (1 << kBits),
+                         kFirst = 1 - 6 * kStep;  // The same share of a code at any width.
   static LB_INLINE F nearest(F x) { return round(clamp(x, kLow, kHigh)); }
   static LB_INLINE I code(F value) { return truncate(value + -kLow); }
 };

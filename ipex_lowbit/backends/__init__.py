@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..formats import Format
 from ..models import Block
-from . import cpu, xpu
+from . import cpu, trust, xpu
 from .torch import linear as reference
 from .torch.block import TorchBlock
 
@@ -26,9 +26,12 @@ def name_for(device: _torch.device) -> str:
 
 def notes_for(device: _torch.device) -> list[str]:
     """What keeps a device from its fastest paths."""
+    notes = trust.failures(device)
     if device.type == "cpu" and not cpu.core():
-        return ["the native core is missing or switched off"]
-    return xpu.notes(device) if xpu.serves(device) else []
+        notes.append("the native core is missing or switched off")
+    if xpu.serves(device) and (missing := xpu.why_no_triton()):
+        notes.append(f"plain torch serves in place of the Triton kernels: {missing}")
+    return notes
 
 
 def _check_device(module: Any, x: Tensor) -> None:

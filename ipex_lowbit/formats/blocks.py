@@ -75,7 +75,10 @@ class BlockFormat(Format):
         return self.pack(chosen)
 
     def decode(self, panels: Tensor, ids: Tensor | None = None) -> Tensor:
-        codes, scales, minimums = self.unpack(panels, ids)
+        return self.weights(self.unpack(panels, ids))
+
+    def weights(self, matrix: Codes) -> Tensor:
+        codes, scales, minimums = matrix
         weights = self.values(codes).mul_(scales[..., None])
         return (weights if minimums is None else weights.add_(minimums[..., None])).flatten(1)
 

@@ -11,7 +11,8 @@ from .search import Search, inverse
 class UniformFormat(BlockFormat):
     def __init__(self, name: str, bits: int, minimum: bool = False) -> None:
         self.zero = 0 if minimum else 2 ** (bits - 1)
-        search = Search(peak=2**bits - 1 if minimum else -self.zero, first=0.88)
+        step = 0.32 / 2**bits  # The same share of a code at any width.
+        search = Search(peak=2**bits - 1 if minimum else -self.zero, first=1 - 6 * step, step=step)
         super().__init__(name, range(-self.zero, 2**bits - self.zero), search, minimum=minimum)
 
     def values(self, codes: Tensor) -> Tensor:

@@ -101,6 +101,8 @@ class _AutoClass:
             require_device(device)
         hub = {key: kwargs[key] for key in _HUB_ARGUMENTS if key in kwargs}
         saved = saved_config(transformers.PreTrainedConfig.get_config_dict(name, **hub)[0])
+        if saved or options:
+            kwargs.setdefault("use_kernels", False)  # Kernels from the Hub would replace forwards that we fuse.
         if saved:
             if calibration is not None:
                 raise CheckpointError("The checkpoint is quantized already, and calibration needs the float weights.")

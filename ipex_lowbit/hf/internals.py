@@ -4,8 +4,9 @@ import copy
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from accelerate.hooks import AlignDevicesHook
-from torch import nn
+from accelerate import dispatch_model
+from accelerate.hooks import AlignDevicesHook, remove_hook_from_module
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 from transformers.core_model_loading import ConversionOps
@@ -49,6 +50,11 @@ def only_aligns_devices(module: nn.Module) -> bool:
     return type(hook) is AlignDevicesHook and not hook.offload
 
 
+def class_made_by(auto_class: Any, model_type: str | None) -> Any:
+    """The name of the class that an Auto class builds for a type of model, if it builds one."""
+    return auto_class._model_mapping._model_mapping.get(model_type)
+
+
 def declared_ties(model: nn.Module) -> Iterable[tuple[str, str]]:
     """Pairs of parameter names that transformers ties once they are loaded."""
     return getattr(model, "all_tied_weights_keys", {}).items()
@@ -84,6 +90,20 @@ def after_tensors_load(model: Any, callback: Callable[[set[str], list[tuple[str,
 def mark_initialized(module: Any) -> None:
     """Keeps transformers' weight initialisation away from a module's packed bytes."""
     module.weight._is_hf_initialized = True
+
+
+def restore_embed_scale(module: Any) -> None:
+    """Gemma fills this buffer after loading, but only in a module that still has its own embedding class."""
+    if isinstance(getattr(module, "embed_scale", None), Tensor):
+        module.embed_scale.fill_(module.scalar_embed_scale)
+
+
+def run_cpu_layers_on_cpu(model: Any) -> None:
+    """Beside a GPU, accelerate takes "cpu" for storage and copies those weights over for every token."""
+    devices = set(map(str, getattr(model, "hf_device_map", {}).values()))
+    if "cpu" in devices and len(devices) > 1:
+        remove_hook_from_module(model, recurse=True)
+        dispatch_model(model, model.hf_device_map, main_device="cpu", skip_keys=model._skip_keys_device_placement)
 
 
 def own_configs(model: nn.Module) -> None:

@@ -130,6 +130,9 @@ class LowBitQuantizer(internals.HfQuantizer):
         return self._packing
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        internals.run_cpu_layers_on_cpu(model)
+        for _, module in packed_modules(model):
+            internals.restore_embed_scale(module)
         internals.mark_quantized(model, self)
         finish(model, self.quantization_config)
 

@@ -96,12 +96,10 @@ def replacing(folder: str | os.PathLike[str]) -> Iterator[Path]:
 
 
 def _state(model: nn.Module, config: LowBitConfig) -> dict[str, Tensor]:
-    """The state dict, with tied tensors one again where devices had parted them."""
-    state = model.state_dict()
+    """The state dict in host memory, with tied tensors one again where devices had parted them."""
+    state = {name: value.cpu() if isinstance(value, Tensor) else value for name, value in model.state_dict().items()}
     for first, *others in (names for names in config.tied if set(names) <= state.keys()):
-        for name in others:
-            if state[name].device != state[first].device and torch.equal(state[name].cpu(), state[first].cpu()):
-                state[name] = state[first]
+        state.update({name: state[first] for name in others if torch.equal(state[name], state[first])})
     return state
 
 
@@ -119,7 +117,7 @@ def write(model: Any, folder: Path, **options: Any) -> None:
         raise ValueError(f"Only a transformers model takes options when saved, and got {', '.join(options)}.")
     aliases = {name for names in config.tied for name in names[1:]}
     save_file(
-        {name: tensor.cpu().contiguous() for name, tensor in state.items() if name not in aliases},
+        {name: tensor.contiguous() for name, tensor in state.items() if name not in aliases},
         folder / "model.safetensors",
     )
     (folder / "config.json").write_text(json.dumps({"quantization_config": config.to_dict()}, indent=2))

@@ -53,15 +53,14 @@ def adopt(
 
     layer = _successor(old, codec)
     if old.get_seq_length():
-        batch, heads, held, head_dim = old.keys.shape
+        batch, heads, _, head_dim = old.keys.shape
         layer.prepare(
             (batch, heads, head_dim, old.keys.device),
             dtype,
             wide if geometry[1:3] == (heads, head_dim) else lambda: None,
         )
-        layer.reserve(held)
-        layer.write(old.keys, old.values)
-        layer.end, layer.cumulative_length = held, old.get_seq_length()
+        layer.append(old.keys, old.values)
+        layer.cumulative_length = old.get_seq_length()
     layer.prepare(geometry, dtype, wide)
     layers[index] = layer
     return layer

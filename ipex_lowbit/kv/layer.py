@@ -122,6 +122,11 @@ class KVLayer(DynamicLayer):
         self.key_rows[:, :, room] = self.codec.encode(keys.detach(), self.wide)
         self.value_rows[:, :, room] = self.codec.encode(values.detach())
 
+    def append(self, keys: Tensor, values: Tensor) -> None:
+        self.reserve(keys.shape[2])
+        self.write(keys, values)
+        self.commit(keys.shape[2])
+
     def read(self, first: int, end: int) -> tuple[Tensor, Tensor]:
         return self._decode(self.key_rows, first, end, self.wide), self._decode(self.value_rows, first, end, None)
 

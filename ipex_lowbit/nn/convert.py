@@ -24,7 +24,8 @@ def obstacle(module: Any) -> str | None:
     if isinstance(module, PackedModule):
         return None
     kind = type(module)
-    scaled = kind.__name__.endswith("ScaledWordEmbedding") and hasattr(module, "embed_scale")
+    scale = getattr(module, "scalar_embed_scale", getattr(module, "embed_scale", None))
+    scaled = kind.__name__.endswith("ScaledWordEmbedding") and isinstance(scale, int | float)
     if kind not in (nn.Linear, nn.Embedding, Conv1D) and not (scaled and kind.__module__.startswith("transformers.")):
         return f"{kind.__name__} is not a plain Linear or Embedding"
     if module._parameters.get("weight") is None or getattr(module, "max_norm", None) is not None:

@@ -27,10 +27,10 @@ class Plan:
             for linear in linears:
                 if type(linear) not in (nn.Linear, LowBitLinear):
                     raise Unsupported(f"a projection is a {type(linear).__name__}")
-        if reason := Watch(layer).replaced_forward():
+        self.watch = Watch(layer)
+        if reason := self.watch.replaced_forward():
             raise Unsupported(reason)
         self.runner = backends.block_runner(block)
-        self.watch = Watch(layer)  # After the back end has repacked what it wants to.
 
         attention = block.attention.op
         self.width, self.heads, self.kv_heads, self.head_dim = (

@@ -41,6 +41,10 @@ def undisturbed(model: nn.Module, has_callbacks: bool) -> Iterator[None]:
         UNDISTURBED.reset(token)
 
 
+def _packed_on_device(value: Any) -> bool:
+    return isinstance(value, Tensor) and not value.is_floating_point() and value.device.type != "cpu"
+
+
 class Watch:
     def __init__(self, layer: nn.Module) -> None:
         self.parts = {name: part for name, part in layer.named_modules() if name}
@@ -51,6 +55,8 @@ class Watch:
             for table in (module._modules, module._parameters, module._buffers)
             for name in table
         ]
+        # On a device packed weights are looked up at each call, and holding them here would outlast a repacking.
+        slots = [(table, name) for table, name in slots if not _packed_on_device(table[name])]
         self.tensors = [table[name] for table, name in slots if isinstance(table[name], Tensor)]
         slots += [(vars(part), "forward") for part in self.parts.values()]
         configs = {id(part.config): part.config for part in modules if hasattr(part, "config")}

@@ -37,7 +37,10 @@ def fields(*values: int | float | bytes) -> bytes:
 
 def address(tensor: Tensor) -> int:
     """Of a tensor whose elements lie in host memory just as they read."""
-    where = tensor.data_ptr() if type(tensor) in PLAIN and tensor.is_cpu and not tensor.is_neg() else 0
+    try:
+        where = tensor.data_ptr() if type(tensor) in PLAIN and tensor.is_cpu and not tensor.is_neg() else 0
+    except RuntimeError:  # Under vmap a tensor has no storage.
+        where = 0
     if where < 4096 or where % tensor.element_size():
         raise Unsupported(f"a {type(tensor).__name__} on {tensor.device} is not in plain host memory")
     return where

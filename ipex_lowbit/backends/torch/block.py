@@ -3,37 +3,15 @@
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...models import Block, Branch, Norm
 from ...models.probes import ACTIVATIONS
 from ..call import LayerCall
+from . import extension
 from .attention import attend
 from .linear import project
-
-
-def normalize(norm: Norm, x: Tensor) -> Tensor:
-    dtype, weight, bias = x.dtype, norm.weight, norm.bias
-    if norm.offset or any(each is not None and each.dtype != dtype for each in (weight, bias)):
-        x, weight, bias = (
-            x.float(),
-            None if weight is None else weight.float() + norm.offset,
-            None if bias is None else bias.float(),
-        )
-    if norm.kind == "layer":
-        return F.layer_norm(x, x.shape[-1:], weight, bias, norm.eps).to(dtype)
-    x = F.rms_norm(x, x.shape[-1:], weight, norm.eps)
-    return (x if bias is None else x + bias).to(dtype)
-
-
-def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotate-half RoPE on the leading channels of [batch, tokens, heads, head_dim]."""
-    size = cos.shape[-1]
-    turning = heads[..., :size]
-    first, second = turning.chunk(2, -1)
-    turned = torch.addcmul(turning * cos[:, :, None], torch.cat([-second, first], -1), sin[:, :, None]).to(heads.dtype)
-    return turned if size == heads.shape[-1] else torch.cat([turned, heads[..., size:]], -1)
+from .ops import normalize
 
 
 class TorchBlock:
@@ -45,25 +23,19 @@ class TorchBlock:
     def project(self, linears: Sequence[nn.Module], x: Tensor) -> Tensor:
         return project(linears, x)
 
-    def normalize(self, norm: Norm, x: Tensor) -> Tensor:
-        return normalize(norm, x)
-
-    def rotate(self, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        return rotate(heads, cos, sin)
-
     def __call__(self, call: LayerCall) -> Tensor:
         block = self.block
-        normed = self.normalize(block.attention.pre_norm, call.x)
+        normed = extension.normalize(block.attention.pre_norm, call.x)
         attended = self.attention(call, *self.queries_keys_values(normed, call.source))
         x = self._add(call.x, block.attention, self.project((self.spec.out,), attended.flatten(2)))
-        update = self._mlp(normed if block.parallel else self.normalize(block.mlp.pre_norm, x))
+        update = self._mlp(normed if block.parallel else extension.normalize(block.mlp.pre_norm, x))
         if call.cache is not None:
             call.cache.commit(call.new_keys)
         return self._add(x, block.mlp, update, call.mlp_row_scale).to(call.x.dtype)
 
     def _add(self, x: Tensor, branch: Branch, update: Tensor, row_scale: Tensor | None = None) -> Tensor:
         if branch.post_norm is not None:
-            update = self.normalize(branch.post_norm, update)
+            update = extension.normalize(branch.post_norm, update)
         if row_scale is not None:
             update = update * row_scale[:, 0]
         scale = branch.scale if branch.gate is None else branch.gate.tanh()
@@ -87,7 +59,7 @@ class TorchBlock:
         def normed(norm: Norm | None, states: Tensor) -> Tensor:
             if norm is None:
                 return states
-            return self.normalize(norm, states.flatten(2) if spec.qk_norm_scope == "width" else states).view(
+            return extension.normalize(norm, states.flatten(2) if spec.qk_norm_scope == "width" else states).view(
                 states.shape
             )
 
@@ -102,7 +74,7 @@ class TorchBlock:
     def attention(self, call: LayerCall, q: Tensor, k: Tensor | None, v: Tensor | None) -> Tensor:
         """RoPE, the write to the cache (not yet committed) and attention: [batch, tokens, heads, head_dim]."""
         if call.rotary is not None and k is not None:
-            q, k = self.rotate(q, *call.rotary), self.rotate(k, *call.rotary)
+            q, k = extension.rotate(q, k, *call.rotary)
         if k is not None and v is not None:
             k, v = k.transpose(1, 2), v.transpose(1, 2)
             if call.cache is not None:

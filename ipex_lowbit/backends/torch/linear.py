@@ -47,14 +47,14 @@ def project(linears: Sequence[Any], x: Tensor) -> Tensor:
     for part in (part for linear in linears for part in _weight_parts(linear)):
         merged.append(part.to(x.dtype))
         if sum(map(len, merged)) >= Format.rows_at_once(x.shape[-1]):
-            outputs.append(F.linear(x, _joined(merged, 0)))
+            outputs.append(F.linear(x, joined(merged, 0)))
             merged = []
     if merged:
-        outputs.append(F.linear(x, _joined(merged, 0)))
-    return add_biases(linears, _joined(outputs, -1)).to(dtype)
+        outputs.append(F.linear(x, joined(merged, 0)))
+    return add_biases(linears, joined(outputs, -1)).to(dtype)
 
 
-def _joined(parts: list[Tensor], dim: int) -> Tensor:
+def joined(parts: list[Tensor], dim: int) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
 
 

@@ -1,0 +1,87 @@
+"""Prefill, decode, load time and memory of SmolLM2, beside stock transformers and llama.cpp, taking turns."""
+
+import argparse
+import json
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+from peer import GGUF_TYPES, llama_bench, smollm2
+
+from ipex_lowbit.measure.speed import Limits, Worker, decode_rate, median_ratio, prefill_rate, take_turns
+from ipex_lowbit.measure.table import table
+
+
+def measure(size: str, args: argparse.Namespace, limits: Limits) -> Iterator[dict[str, Any]]:
+    options: dict[str, dict[str, Any]] = {name: {"load_in_low_bit": name} for name in args.low_bit}
+    if args.stock:
+        options["stock float32"] = {"dtype": torch.float32}
+    with ExitStack() as stack:
+        workers = {
+            name: stack.enter_context(Worker(smollm2(size), args.threads, **each)) for name, each in options.items()
+        }
+        prefill: dict[str, Callable[[], float]] = {"limit": limits.multiply_adds_per_second}
+        decode: dict[str, Callable[[], float]] = {"limit": limits.bytes_per_second}
+        for name, worker in workers.items():
+            worker.warm_up()
+            prefill[name], decode[name] = (
+                partial(worker.measure, prefill_rate, 512),
+                partial(worker.measure, decode_rate, 64),
+            )
+            if args.peer and name in GGUF_TYPES:
+                peer, label = (
+                    partial(llama_bench, args.peer, size, name, args.threads),
+                    f"llama.cpp {GGUF_TYPES[name].upper()}",
+                )
+                prefill[label], decode[label] = partial(peer, "-p", 512, "-n", 0), partial(peer, "-p", 0, "-n", 64)
+        rates = {"prefill": take_turns(prefill, args.rounds), "decode": take_turns(decode, args.rounds)}
+    for name in list(prefill)[1:]:
+        row: dict[str, Any] = {
+            "model": size,
+            "engine": name,
+            **{phase: median(each[name]) for phase, each in rates.items()},
+        }
+        if (peer_name := f"llama.cpp {GGUF_TYPES.get(name, '').upper()}") in prefill:
+            row |= {f"{phase} / llama.cpp": median_ratio(each[name], each[peer_name]) for phase, each in rates.items()}
+        if name in workers:
+            load = workers[name].load
+            for phase, work, limit in (
+                ("prefill", load.layer_weights, "multiply-add peak"),
+                ("decode", load.weight_bytes, "bandwidth"),
+            ):
+                row[f"of {limit}"] = f"{work * median_ratio(rates[phase][name], rates[phase]['limit']):.0%}"
+            row |= {
+                "weights MB": load.weight_bytes / 1e6,
+                "load s": load.seconds,
+                "load peak MB": load.peak_bytes / 1e6,
+                "backend": load.backend,
+            }
+        yield row
+    print(
+        f"{size}: the machine read {median(rates['decode']['limit']) / 1e9:.0f} GB/s and did {median(rates['prefill']['limit']) / 1e9:.0f} G int8 multiply-adds/s."
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peer", type=Path, help="a folder with bin/llama-bench and models/<size>-{q4_0,q8_0}.gguf")
+    parser.add_argument("--sizes", nargs="+", default=["135M", "1.7B"])
+    parser.add_argument("--low-bit", nargs="+", default=list(GGUF_TYPES), metavar="FORMAT")
+    parser.add_argument("--stock", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--json", type=Path, help="also write the rows to this file")
+    args = parser.parse_args()
+    limits = Limits(args.threads)
+    rows = [row for size in args.sizes for row in measure(size, args, limits)]
+    print(table(rows))
+    if args.json:
+        args.json.write_text(json.dumps(rows, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

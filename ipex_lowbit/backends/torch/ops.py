@@ -1,0 +1,30 @@
+"""Norms and RoPE in plain PyTorch."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...models import Norm
+
+
+def normalize(norm: Norm, x: Tensor) -> Tensor:
+    dtype, weight, bias = x.dtype, norm.weight, norm.bias
+    if norm.offset or any(each is not None and each.dtype != dtype for each in (weight, bias)):
+        x, weight, bias = (
+            x.float(),
+            None if weight is None else weight.float() + norm.offset,
+            None if bias is None else bias.float(),
+        )
+    if norm.kind == "layer":
+        return F.layer_norm(x, x.shape[-1:], weight, bias, norm.eps).to(dtype)
+    x = F.rms_norm(x, x.shape[-1:], weight, norm.eps)
+    return (x if bias is None else x + bias).to(dtype)
+
+
+def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotate-half RoPE on the leading channels of [batch, tokens, heads, head_dim]."""
+    size = cos.shape[-1]
+    turning = heads[..., :size]
+    first, second = turning.chunk(2, -1)
+    turned = torch.addcmul(turning * cos[:, :, None], torch.cat([-second, first], -1), sin[:, :, None]).to(heads.dtype)
+    return turned if size == heads.shape[-1] else torch.cat([turned, heads[..., size:]], -1)

@@ -1,0 +1,58 @@
+"""A fast path that this project could not run on the user's device is compared with the reference before it is used."""
+
+import threading
+import warnings
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..errors import FallbackWarning
+
+# Sixteen-bit results are within 1e-3. A wrong layout, sign or scale is far outside this.
+_TOLERANCE = 1e-2
+_lock = threading.RLock()
+verdicts: dict[tuple[str, torch.device], str | None] = {}  # What went wrong with each path tried so far, if anything.
+
+Comparison = Callable[[], list[tuple[Tensor, Tensor]]]
+
+
+def sample(*shape: int) -> Tensor:
+    """Fixed test data on the host. The caller's random state is left alone."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)), dtype=torch.float32, device="cpu")
+
+
+def _problem(compare: Comparison) -> str | None:
+    try:
+        with torch.no_grad():
+            for got, expected in compare():
+                got, expected = got.cpu().float(), expected.cpu().float()
+                error = float((got - expected).norm() / expected.norm())
+                if got.shape != expected.shape or not error <= _TOLERANCE:
+                    return f"its result is off by {error:.1e}"
+    except Exception as error:  # A missing op, a failed compile, a driver fault: all mean the same here.
+        return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+    return None
+
+
+def trusted(path: str, device: torch.device, compare: Comparison) -> bool:
+    """`compare` gives pairs of results and expected results. It runs once for each path and device."""
+    if (path, device) not in verdicts:
+        with _lock:
+            if (path, device) not in verdicts:
+                problem = verdicts[path, device] = _problem(compare)
+                if problem:
+                    warnings.warn(
+                        f"{path} failed its self-test on {device} ({problem}). A slower path runs.",
+                        FallbackWarning,
+                        stacklevel=2,
+                    )
+    return verdicts[path, device] is None
+
+
+def failures(device: torch.device) -> list[str]:
+    return [
+        f"{path} failed its self-test: {problem}"
+        for (path, where), problem in verdicts.items()
+        if problem and where == device
+    ]

@@ -1,0 +1,39 @@
+"""What a GPU needs to be installed."""
+
+import functools
+import importlib
+from typing import Any
+
+import torch
+
+
+def serves(device: torch.device) -> bool:
+    return device.type in ("xpu", "cuda")
+
+
+def require_device(device: Any) -> None:
+    """Explains a request for an Intel GPU that cannot be met. Any other argument passes."""
+    if (
+        isinstance(device, str | torch.device)
+        and str(device).partition(":")[0] == "xpu"
+        and not torch.xpu.is_available()
+    ):
+        cause = "finds no Intel GPU" if "xpu" in torch.__version__ else "is not an XPU build"
+        raise ValueError(
+            f"'xpu' is not available: torch {torch.__version__} {cause}. Install Intel's GPU driver, and torch's XPU build "
+            "with `pip install torch --index-url https://download.pytorch.org/whl/xpu`; then run `ipex-lowbit doctor`."
+        )
+
+
+@functools.cache
+def why_no_triton() -> str | None:
+    try:
+        importlib.import_module("triton")
+    except Exception as error:  # A broken installation is as good as none.
+        return f"Triton cannot be imported ({error})"
+    return None
+
+
+def kernels() -> Any:
+    """The Triton kernels, imported at first use."""
+    return importlib.import_module(f"{__package__}.kernels")

@@ -1,0 +1,84 @@
+"""Any block format, decoded from its stored panels: into a GEMV, or into floats for a stock matmul."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ....formats import PANEL, BlockFormat, Format
+from . import launcher
+from .rows import bf16_at, fp16_at
+
+_COLS = 128
+
+
+@triton.jit
+def _weights(
+    panel: tl.tensor, codebook: tl.tensor, k: tl.tensor, cols: tl.tensor,
+    BITS: tl.constexpr, HEADER: tl.constexpr, RUN: tl.constexpr, BF16: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """[16 rows, columns k] of a panel; zero past the last column."""
+    lane, inside = tl.arange(0, 16)[:, None], (k < cols)[None, :]
+    k = tl.where(inside, k[None, :], 0)
+    block, column = panel + k // 32 * (HEADER + 64 * BITS), k % 32
+    if BITS == 16:
+        at = block + 32 * column + 2 * lane
+        values = bf16_at(at) if BF16 else fp16_at(at)
+    else:
+        group, at = column // RUN, block + HEADER + RUN * lane + column % RUN
+        if BITS == 8:
+            code = tl.load(at + 16 * RUN * group).to(tl.int32)
+        else:
+            code = (tl.load(at + 64 * (group // 2)).to(tl.int32) >> (4 * (group % 2))) & 15
+            if BITS > 4:
+                bit = group * (BITS - 4)
+                code |= ((tl.load(at + 256 + 64 * (bit // 8)).to(tl.int32) >> (bit % 8)) & ((1 << (BITS - 4)) - 1)) << 4
+        values = tl.load(codebook + code) * fp16_at(block + 2 * lane)
+        if HEADER == 64:
+            values += fp16_at(block + 32 + 2 * lane)
+    return tl.where(inside, values, 0.0)
+
+
+@triton.jit
+def _gemv(
+    panels: tl.tensor, codebook: tl.tensor, x: tl.tensor, y: tl.tensor, panel_bytes: tl.tensor, cols: tl.tensor,
+    BITS: tl.constexpr, HEADER: tl.constexpr, RUN: tl.constexpr, BF16: tl.constexpr, COLS: tl.constexpr,
+) -> None:  # fmt: skip
+    token, index = tl.program_id(1), tl.program_id(0).to(tl.int64)
+    sums = tl.zeros((16, COLS), tl.float32)
+    for first in range(0, cols, COLS):
+        k = first + tl.arange(0, COLS)
+        inputs = tl.load(x + token * cols + k, k < cols, 0.0).to(tl.float32)
+        sums += _weights(panels + index * panel_bytes, codebook, k, cols, BITS, HEADER, RUN, BF16) * inputs[None, :]
+    tl.store(y + (token * tl.num_programs(0) + index) * 16 + tl.arange(0, 16), tl.sum(sums, 1))
+
+
+@triton.jit
+def _dequantize(
+    panels: tl.tensor, codebook: tl.tensor, out: tl.tensor, panel_bytes: tl.tensor, cols: tl.tensor,
+    BITS: tl.constexpr, HEADER: tl.constexpr, RUN: tl.constexpr, BF16: tl.constexpr, COLS: tl.constexpr,
+) -> None:  # fmt: skip
+    index, k = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLS + tl.arange(0, COLS)
+    weights = _weights(panels + index * panel_bytes, codebook, k, cols, BITS, HEADER, RUN, BF16)
+    tl.store(out + (index * 16 + tl.arange(0, 16))[:, None] * cols + k[None, :], weights, (k < cols)[None, :])
+
+
+def _layout(format: Format, panels: Tensor) -> tuple[Tensor, dict[str, int]]:
+    constants = {"BITS": format.code_bits, "HEADER": 0, "RUN": 1, "BF16": format.name == "bf16", "COLS": _COLS}
+    if isinstance(format, BlockFormat):
+        return format.codebook_on(panels.device), constants | {"HEADER": format.header, "RUN": format.run}
+    return panels, constants
+
+
+def gemv(format: Format, panels: Tensor, x: Tensor) -> Tensor:
+    y, (codebook, constants) = x.new_empty(len(x), len(panels) * PANEL), _layout(format, panels)
+    launcher.launch(_gemv, (len(panels), len(x)), panels, codebook, x, y, panels.shape[1], x.shape[1], **constants)
+    return y
+
+
+def dequantize(format: Format, panels: Tensor, cols: int, dtype: torch.dtype) -> Tensor:
+    out, (codebook, constants) = panels.new_empty(len(panels) * PANEL, cols, dtype=dtype), _layout(format, panels)
+    launcher.launch(
+        _dequantize, (len(panels), triton.cdiv(cols, _COLS)), panels, codebook, out, panels.shape[1], cols, **constants
+    )
+    return out

@@ -1,0 +1,143 @@
+"""Reading and writing the cache rows of kv/codecs.py. Small floats go by their bits, which every device can do."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from ....kv.codecs import CODECS, padded
+from ....kv.layer import KVLayer
+
+FP32, FP16, BF16, INT8, FP8, INT4 = map(tl.constexpr, range(len(CODECS)))
+
+
+def cache_arguments(cache: KVLayer, head_dim: int) -> tuple[tuple[Any, ...], dict[str, int]]:
+    """A cache's buffers as bytes, its wide channels and its capacity; and the constants that describe its rows."""
+    assert cache.codec is not None
+    keys, values = cache.key_rows.view(torch.uint8), cache.value_rows.view(torch.uint8)
+    constants = {
+        "CODEC": list(CODECS).index(cache.codec.name),
+        "HEAD": head_dim,
+        "DIM": padded(head_dim),
+        "SPAN": triton.next_power_of_2(padded(head_dim)),
+        "ROW": values.shape[3],
+        "WIDE": 0 if cache.wide is None else cache.wide.shape[1],
+    }
+    return (keys, values, keys if cache.wide is None else cache.wide, cache.capacity), constants
+
+
+@triton.jit
+def fp16_at(at: tl.tensor) -> tl.tensor:
+    return tl.load(at.to(tl.pointer_type(tl.float16))).to(tl.float32)
+
+
+@triton.jit
+def bf16_at(at: tl.tensor) -> tl.tensor:
+    return (tl.load(at.to(tl.pointer_type(tl.int16))).to(tl.int32) << 16).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def store_fp16(at: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
+    bounded = tl.where(x > 65504, 65504.0, tl.where(x < -65504, -65504.0, x))
+    tl.store(at.to(tl.pointer_type(tl.float16)), bounded.to(tl.float16), mask)
+
+
+@triton.jit
+def _store_upper_half(at: tl.tensor, bits: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(at.to(tl.pointer_type(tl.int16)), tl.where(x == x, bits >> 16, 0x7FC0).to(tl.int16), mask)
+
+
+@triton.jit
+def _signs(i: tl.tensor, j: tl.tensor) -> tl.tensor:
+    bits = i & j
+    return 1.0 - 2.0 * ((bits ^ (bits >> 1) ^ (bits >> 2) ^ (bits >> 3) ^ (bits >> 4)) & 1)
+
+
+@triton.jit
+def hadamard(x: tl.tensor, DIM: tl.constexpr, SPAN: tl.constexpr) -> tl.tensor:
+    """Within each 16 channels, then across the sixteens of each run."""
+    RUN: tl.constexpr = (DIM & -DIM) // 16
+    lane, part = tl.arange(0, 16), tl.arange(0, SPAN // 16)
+    x = tl.sum(tl.reshape(x, (SPAN // 16, 1, 16)) * _signs(lane[:, None], lane[None, :])[None, :, :], 2)
+    across = tl.where(
+        part[:, None] // RUN == part[None, :] // RUN, _signs(part[:, None] % RUN, part[None, :] % RUN), 0.0
+    )
+    return tl.reshape(tl.sum(across[:, :, None] * x[None, :, :], 1), (SPAN,)) * (16 * RUN) ** -0.5
+
+
+@triton.jit
+def take_wide(x: tl.tensor, wide: tl.tensor, WIDE: tl.constexpr, SPAN: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A head with its wide channels zeroed, and those channels in 32 lanes."""
+    slot = tl.arange(0, 32)
+    chosen = tl.load(wide + slot, slot < WIDE, -1)[:, None] == tl.arange(0, SPAN)[None, :]
+    return tl.where(tl.max(chosen.to(tl.int32), 0) > 0, 0.0, x), tl.sum(tl.where(chosen, x[None, :], 0.0), 1)
+
+
+@triton.jit
+def _rounded(x: tl.tensor, step: tl.tensor) -> tl.tensor:
+    """To the nearest multiple of a power of two: adding a number whose last bit is worth one step does it."""
+    return (x + step * 12582912.0) - step * 12582912.0
+
+
+@triton.jit
+def _write_scales(at: tl.tensor, scales: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """As bf16, rounded away from zero. Returns their inverses."""
+    bits = (scales.to(tl.int32, bitcast=True) + 0xFFFF) & -0x10000
+    _store_upper_half(at, bits, scales, mask)
+    stored = bits.to(tl.float32, bitcast=True)
+    tiny = tl.abs(stored) < 1e-36
+    return tl.where(tiny, 0.0, 1 / tl.where(tiny, 1.0, stored))
+
+
+@triton.jit
+def write_row(row: tl.tensor, x: tl.tensor, CODEC: tl.constexpr, DIM: tl.constexpr, SPAN: tl.constexpr) -> None:
+    d, one = tl.arange(0, SPAN), tl.arange(0, 1)
+    if CODEC == FP32:
+        tl.store(row.to(tl.pointer_type(tl.float32)) + d, x, d < DIM)
+    elif CODEC == FP16:
+        store_fp16(row + 2 * d, x, d < DIM)
+    elif CODEC == BF16:
+        bits = x.to(tl.int32, bitcast=True)
+        _store_upper_half(row + 2 * d, bits + 0x7FFF + ((bits >> 16) & 1), x, d < DIM)
+    elif CODEC == INT4:
+        parts, part = tl.reshape(hadamard(x, DIM, SPAN), (SPAN // 16, 16)), tl.arange(0, SPAN // 16)
+        low, high = tl.min(parts, 1), tl.max(parts, 1)
+        gains = _write_scales(row + DIM // 2 + 2 * part, tl.where(high < -low, low, high) / -8, part < DIM // 16)
+        nibbles = _rounded(tl.minimum(tl.maximum(parts * gains[:, None], -8.0), 7.0), 1.0).to(tl.int32) & 15
+        pairs = tl.sum(tl.reshape(nibbles, (SPAN // 16, 2, 8)) << (4 * tl.arange(0, 2))[None, :, None], 1)
+        tl.store(row + 8 * part[:, None] + tl.arange(0, 8)[None, :], pairs.to(tl.uint8), (part < DIM // 16)[:, None])
+    else:
+        x = hadamard(x, DIM, SPAN)
+        x *= _write_scales(
+            row + DIM + one, tl.max(tl.abs(x), 0, keep_dims=True) / (127.0 if CODEC == INT8 else 1.75), one == 0
+        )
+        if CODEC == INT8:
+            codes = _rounded(x, 1.0).to(tl.int32)
+        else:  # Rounded to three mantissa bits, the number is an fp16 whose bits 7 to 13 are the E4M3's.
+            binade = tl.maximum((x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True), 2.0**-14)
+            half = _rounded(x, binade / 8).to(tl.float16).to(tl.int16, bitcast=True).to(tl.int32)
+            codes = ((half >> 7) & 0x7F) | ((half >> 8) & 0x80)
+        tl.store(row + d, (codes & 255).to(tl.uint8), d < DIM)
+
+
+@triton.jit
+def read_rows(rows: tl.tensor, CODEC: tl.constexpr, DIM: tl.constexpr, SPAN: tl.constexpr) -> tl.tensor:
+    """[rows, SPAN] in the stored basis; zero past DIM."""
+    inside = (tl.arange(0, SPAN) < DIM)[None, :]
+    d, rows = tl.where(inside, tl.arange(0, SPAN)[None, :], 0), rows[:, None]
+    if CODEC == FP32:
+        x = tl.load(rows.to(tl.pointer_type(tl.float32)) + d)
+    elif CODEC == FP16:
+        x = fp16_at(rows + 2 * d)
+    elif CODEC == BF16:
+        x = bf16_at(rows + 2 * d)
+    elif CODEC == INT4:
+        nibbles = (tl.load(rows + d // 16 * 8 + d % 8).to(tl.int32) << (28 - d % 16 // 8 * 4)) >> 28
+        x = nibbles.to(tl.float32) * bf16_at(rows + DIM // 2 + d // 16 * 2)
+    else:
+        codes = tl.load(rows + d).to(tl.int8, bitcast=True).to(tl.int32)
+        if CODEC == FP8:
+            codes = ((codes << 7) & -0x4001).to(tl.int16).to(tl.float16, bitcast=True)
+        x = codes.to(tl.float32) * bf16_at(rows + DIM)
+    return tl.where(inside, x, 0.0)

@@ -1,0 +1,120 @@
+"""Picks each format's matmul on a device: oneDNN, else Triton, else plain torch."""
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...formats import PANEL, Format
+from ..torch import linear as reference
+from ..trust import sample, trusted
+from .device import kernels, why_no_triton
+from .onednn import Int4Matrix, Int8Matrix
+from .resident import Matrix, Resident, lock, shared_resident
+
+_GEMV_TOKENS = 8
+
+
+class PanelMatrix(Matrix):
+    """The stored layout, which the Triton kernels read as it is."""
+
+    def __init__(self, format: Format, panels: Tensor, cols: int) -> None:
+        super().__init__(format, panels, cols)
+        self.data = panels
+
+    def _view(self, rows: slice) -> Tensor:
+        return self.data[rows.start // PANEL : rows.stop // PANEL]
+
+    def panels(self, rows: slice) -> Tensor:
+        return self._view(rows).clone()
+
+    def lookup(self, ids: Tensor) -> Tensor:
+        return self.format.decode(self.data, ids)
+
+    def multiply(self, x: Tensor, rows: slice, linear: Any) -> Tensor:
+        if len(x) <= _GEMV_TOKENS:
+            return kernels().gemv(self.format, self._view(rows), x.contiguous())
+        parts = self._view(rows).split(16 * self.format.rows_at_once(self.cols) // PANEL)
+        return reference.joined(
+            [F.linear(x, kernels().dequantize(self.format, part, self.cols, x.dtype)) for part in parts], 1
+        )
+
+
+def _compare(layout: type[Matrix], format: Format, device: torch.device) -> list[tuple[Tensor, Tensor]]:
+    """On a width that needs padding, and with the scales of both signs that the search gives."""
+    rows, cols = 3 * PANEL, 136
+    packed = format.quantize(sample(rows, cols))
+    weights, matrix = format.dequantize(packed, cols), layout(format, format.panels(packed, cols).to(device), cols)
+    unsmoothed = SimpleNamespace(
+        input_scale=torch.ones(cols, device=device), static_scale=torch.zeros(1, device=device)
+    )
+    if not torch.equal(matrix.panels(slice(0, rows)).cpu(), format.panels(packed, cols)):
+        raise ValueError("repacking changes the weights")
+    pairs = []
+    for tokens, dtype in ((1, torch.float16), (3, torch.float32), (19, torch.float16)):
+        x = (sample(tokens, cols) * 60).round().clamp(-127, 127) / 64
+        x[:, 0] = 127 / 64  # These survive w8a8's rounding.
+        pairs.append((matrix.multiply(x.to(device, dtype), slice(0, rows), unsmoothed), x @ weights.T))
+    return pairs
+
+
+def layout_for(format: Format, device: torch.device) -> type[Matrix] | None:
+    candidates: dict[str, type[Matrix]] = {}
+    if format.name == "w8a8":
+        candidates["_int_mm"] = Int8Matrix
+    elif device.type == "xpu" and format.name in ("sym_int4", "asym_int4", "sym_int8"):
+        candidates["oneDNN's int4 matmul"] = Int4Matrix
+    if format.name != "w8a8" and not why_no_triton():
+        candidates["The Triton matmul"] = PanelMatrix
+    for name, layout in candidates.items():
+        if trusted(f"{name} for {format.name}", device, lambda layout=layout: _compare(layout, format, device)):  # type: ignore[misc]
+            return layout
+    return None
+
+
+def _mergeable(linears: Sequence[Any]) -> bool:
+    """w8a8's linears each round their input in a way of their own."""
+    names = {getattr(linear, "format_name", None) for linear in linears}
+    distinct = len({id(linear.weight) for linear in linears}) == len(linears)
+    return len(linears) == 1 or (len(names) == 1 and distinct and names.isdisjoint((None, "w8a8")))
+
+
+def settle(linears: Sequence[Any]) -> Resident | None:
+    """Repacks linears that read one input into one matrix, if they have a fast path."""
+    if type(linears[0]) is nn.Linear or not _mergeable(linears):
+        return None
+    with lock:
+        if resident := shared_resident(linears):
+            return resident
+        layout = layout_for(linears[0].format, linears[0].weight.device)
+        return layout and Resident(linears, layout)
+
+
+def project(linears: Sequence[Any], x: Tensor) -> Tensor:
+    if not _mergeable(linears):
+        return torch.cat([project((linear,), x) for linear in linears], -1)
+    if type(linears[0]) is nn.Linear:
+        weight, bias = linears[0].weight, linears[0].bias
+        return F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+    if not x.numel():
+        return x.new_empty(*x.shape[:-1], sum(linear.out_features for linear in linears))
+    with lock:  # Another thread may be saving the model, which restores the stored layout.
+        resident = settle(linears)
+        if resident is None:
+            return reference.project(linears, x)
+        y = resident.project(linears, x.reshape(-1, x.shape[-1]))
+    return reference.add_biases(linears, y).view(*x.shape[:-1], -1)
+
+
+def embedding(module: Any, ids: Tensor) -> Tensor:
+    """An embedding that is tied to a head is read from the head's layout."""
+    with lock:
+        resident = shared_resident((module,))
+        if resident is None:
+            return reference.embedding(module, ids)
+        first = resident.spans[module.weight.place].start
+        rows = resident.matrix.lookup(reference.checked_ids(module, ids) + first)
+    return rows[:, : module.embedding_dim].to(module.dtype).reshape(*ids.shape, module.embedding_dim)

@@ -1,0 +1,113 @@
+"""Layouts for the matmuls that Intel has tuned: oneDNN's fused int4 one, and `_int_mm`."""
+
+import weakref
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...formats import BLOCK, PANEL, BlockFormat, Codes, Format
+from ..torch.linear import round_tokens
+from .resident import Matrix
+
+_zero_points: weakref.WeakValueDictionary[Any, Tensor] = weakref.WeakValueDictionary()  # Shared by equal shapes.
+
+
+def _in_parts(
+    format: Format, panels: Tensor, cols: int, convert: Callable[[Codes], tuple[Tensor, ...]]
+) -> list[Tensor]:
+    """Unpacks a little at a time, since codes are up to twice the size of the weights."""
+    assert isinstance(format, BlockFormat)
+    parts = [convert(format.unpack(part)) for part in panels.split(format.rows_at_once(cols) // PANEL)]
+    return [torch.cat(pieces) for pieces in zip(*parts, strict=True)]
+
+
+def _padded(x: Tensor) -> Tensor:
+    return F.pad(x, (0, -x.shape[1] % BLOCK)) if x.shape[1] % BLOCK else x.contiguous()
+
+
+class _ViaCodes(Matrix):
+    format: BlockFormat
+
+    @abstractmethod
+    def codes(self, rows: slice | Tensor) -> Codes: ...
+
+    def panels(self, rows: slice) -> Tensor:
+        step = self.format.rows_at_once(self.cols)
+        return torch.cat(
+            [
+                self.format.pack(self.codes(slice(first, min(first + step, rows.stop))))
+                for first in range(rows.start, rows.stop, step)
+            ]
+        )
+
+    def lookup(self, ids: Tensor) -> Tensor:
+        return self.format.weights(self.codes(ids))
+
+
+class Int4Matrix(_ViaCodes):
+    """x @ ((q - zero) * scale).T, with q as int32 [rows, cols / 8] and the scales as [blocks, rows].
+
+    asym_int4 adds its minimums times the activations' block sums. A sym_int8 row is two rows with one scale: the
+    high nibbles with zero point 8, which count sixteen times, and the low nibbles with zero point 0.
+    """
+
+    def __init__(self, format: Format, panels: Tensor, cols: int) -> None:
+        super().__init__(format, panels, cols)
+        self.halves = format.code_bits // 4
+
+        def convert(matrix: Codes) -> tuple[Tensor, ...]:
+            codes = matrix.codes.flatten(1)
+            nibbles = torch.stack([codes >> 4, codes & 15], 1).flatten(0, 1) if self.halves == 2 else codes
+            data = (nibbles[:, ::2] | (nibbles[:, 1::2] << 4)).contiguous().view(torch.int32)
+            return data, *(part for part in matrix[1:] if part is not None)
+
+        self.data, scales, *minimums = _in_parts(format, panels, cols, convert)
+        self.scales = scales.T[..., None].expand(-1, -1, self.halves).flatten(1).contiguous()
+        self.minimums = minimums[0].T.contiguous() if minimums else None
+        zeros = torch.tensor([0] if minimums else [8, 0][: self.halves], dtype=torch.int8, device="cpu")
+        repeated = zeros.to(panels.device).repeat(len(self.scales), self.rows)
+        self.zeros = _zero_points.setdefault((format.name, self.scales.shape, panels.device), repeated)
+
+    def codes(self, rows: slice | Tensor) -> Codes:
+        stored = self.data.view(torch.uint8).view(self.rows, self.halves, -1)[rows]
+        nibbles = torch.stack([stored & 15, stored >> 4], -1).flatten(2)
+        codes = (nibbles[:, 0] << 4) | nibbles[:, 1] if self.halves == 2 else nibbles[:, 0]
+        minimums = None if self.minimums is None else self.minimums.T[rows]
+        return Codes(codes.unflatten(1, (-1, BLOCK)), self.scales.T[:: self.halves][rows], minimums)
+
+    def multiply(self, x: Tensor, rows: slice, linear: Any) -> Tensor:
+        if x.dtype != torch.float16:  # The op wants the scales' own dtype. Each token is brought into its range.
+            peak = x.abs().amax(1, keepdim=True).float().clamp_min(1e-30)
+            return (self.multiply((x / peak).half(), rows, linear) * peak).to(x.dtype)
+        x, span = _padded(x), slice(rows.start * self.halves, rows.stop * self.halves)
+        scales, zeros = self.scales[:, span].contiguous(), self.zeros[:, span].contiguous()
+        with torch.xpu.device(x.device):  # The op runs on the current device, whatever its arguments'.
+            y = torch.ops.aten._weight_int4pack_mm_with_scales_and_zeros(x, self.data[span], BLOCK, scales, zeros)
+        if self.halves == 2:
+            return torch.add(y[:, 1::2], y[:, ::2], alpha=16)
+        return (
+            y if self.minimums is None else torch.addmm(y, x.unflatten(1, (-1, BLOCK)).sum(2), self.minimums[:, rows])
+        )
+
+
+class Int8Matrix(_ViaCodes):
+    """w8a8 as plain int8 rows."""
+
+    def __init__(self, format: Format, panels: Tensor, cols: int) -> None:
+        super().__init__(format, panels, cols)
+        self.data, self.scales = _in_parts(
+            format, panels, cols, lambda each: ((each.codes.flatten(1) ^ 128).view(torch.int8), each.scales)
+        )
+
+    def codes(self, rows: slice | Tensor) -> Codes:
+        return Codes((self.data[rows].view(torch.uint8) ^ 128).unflatten(1, (-1, BLOCK)), self.scales[rows])
+
+    def multiply(self, x: Tensor, rows: slice, linear: Any) -> Tensor:
+        codes, step = round_tokens(x, linear.input_scale, linear.static_scale)
+        # cuda's `_int_mm` takes no fewer than 17 tokens.
+        codes = F.pad(codes.to(torch.int8), (0, -x.shape[1] % BLOCK, 0, max(0, 32 - len(x)) if x.is_cuda else 0))
+        return (torch._int_mm(codes, self.data[rows].T)[: len(x)] * step * self.scales[rows, 0]).to(x.dtype)

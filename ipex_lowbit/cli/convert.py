@@ -1,0 +1,35 @@
+"""`convert`."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from ..config import ROLES
+from ..hf.saving import replacing, write
+from ..measure.text import read_text, token_windows
+from ..report import explain
+from .loading import add_model_arguments, at_least, is_float, load, load_processor, tokenizer_of
+
+
+def add_commands(commands: Any) -> None:
+    parser = commands.add_parser("convert", help="save a model in low bits, with its tokenizer and processor")
+    add_model_arguments(parser, device=False)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--calibration", metavar="FILE", help="text like what the model will see")
+    parser.add_argument("--calibration-windows", type=at_least(1), default=8, metavar="N", help="of 512 tokens each")
+    parser.add_argument("--static-activations", nargs="+", choices=ROLES, help="for w8a8")
+    parser.set_defaults(run=convert)
+
+
+def convert(args: argparse.Namespace) -> None:
+    if args.folder.resolve() == Path(args.model).resolve() and is_float(args):
+        raise ValueError(f"{args.folder} holds the float model, which would be lost: name another folder")
+    options: dict[str, Any] = {"static_activations": args.static_activations} if args.static_activations else {}
+    if args.calibration:
+        text = read_text(args.calibration)
+        options["calibration"] = token_windows(tokenizer_of(load_processor(args)), text, 512, args.calibration_windows)
+    model, processor = load(args, **options)
+    with replacing(args.folder) as staging:
+        write(model, staging)
+        processor.save_pretrained(staging)
+    print(f"{explain(model)}\nSaved to {args.folder}")

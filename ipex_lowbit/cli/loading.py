@@ -1,0 +1,112 @@
+"""The arguments that name a model, and loading it."""
+
+import argparse
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+
+from ..backends.xpu import require_device
+from ..formats import FORMATS
+from ..hf import auto
+from ..hf.checkpoint import saved_config, whole_folder
+from ..hf.internals import class_made_by
+from ..kv.codecs import CODECS
+
+# The first that knows the model's type is used, unless another one makes the very class that it was saved from.
+_KINDS: list[Any] = [
+    auto.AutoModelForImageTextToText,
+    auto.AutoModelForCausalLM,
+    auto.AutoModelForSeq2SeqLM,
+    auto.AutoModelForSpeechSeq2Seq,
+    auto.AutoModelForMaskedLM,
+    auto.AutoModelForSequenceClassification,
+    auto.AutoModelForTokenClassification,
+    auto.AutoModelForQuestionAnswering,
+    auto.AutoModel,
+]
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be at least {least}")
+        return int(text)
+
+    return number
+
+
+def add_model_arguments(parser: argparse.ArgumentParser, device: bool = True) -> None:
+    parser.add_argument("model", help="a name on huggingface.co, a folder, or a .gguf file")
+    parser.add_argument("--low-bit", metavar="FORMAT", help=f"{', '.join(FORMATS)} (default: as saved, else sym_int4)")
+    parser.add_argument("--kv-cache", metavar="FORMAT", help=", ".join(CODECS))
+    parser.add_argument("--threads", type=at_least(1), default=torch.get_num_threads())
+    parser.add_argument("--trust-remote-code", action="store_true")
+    if device:
+        parser.add_argument("--device", default="cpu", help="cpu, xpu or cuda")
+
+
+def _is_gguf(args: argparse.Namespace) -> bool:
+    return args.model.endswith(".gguf")
+
+
+def _config(args: argparse.Namespace) -> dict[str, Any]:
+    if not os.path.exists(args.model) and (args.model.startswith((".", "/", "~")) or args.model.count("/") > 1):
+        raise ValueError(f"no such model: there is no folder {args.model}")
+    config = transformers.PreTrainedConfig.get_config_dict(whole_folder(args.model))[0]
+    if not config:
+        raise ValueError(f"{args.model} holds no model: it has no config.json")
+    return config
+
+
+def is_float(args: argparse.Namespace) -> bool:
+    return not _is_gguf(args) and saved_config(_config(args)) is None
+
+
+def options_from(args: argparse.Namespace) -> dict[str, Any]:
+    """For `from_pretrained`."""
+    low_bit = args.low_bit or ("sym_int4" if is_float(args) else None)
+    return {"load_in_low_bit": low_bit, "kv_cache": args.kv_cache, **placement(args)}
+
+
+def placement(args: argparse.Namespace) -> dict[str, Any]:
+    device = getattr(args, "device", "cpu")
+    require_device(device)
+    kind = device.partition(":")[0]
+    if kind not in ("cpu", "xpu", "cuda") or (kind == "cuda" and not torch.cuda.is_available()):
+        raise ValueError(f"the device {device!r} is not available")
+    return {"trust_remote_code": args.trust_remote_code} | ({} if kind == "cpu" else {"device_map": device})
+
+
+def auto_class(args: argparse.Namespace) -> Any:
+    config = _config(args)
+    if remote := [kind for kind in _KINDS if kind.__name__ in config.get("auto_map", {}) and args.trust_remote_code]:
+        return remote[0]
+    made = {kind: class_made_by(kind.stock, config.get("model_type")) for kind in _KINDS}
+    exact = [kind for kind, name in made.items() if name in (config.get("architectures") or ())]
+    return next(iter(exact or [kind for kind, name in made.items() if name]), auto.AutoModel)
+
+
+def load_processor(args: argparse.Namespace) -> Any:
+    """The processor of a model that has one, and otherwise its tokenizer."""
+    return transformers.AutoProcessor.from_pretrained(args.model, trust_remote_code=args.trust_remote_code)
+
+
+def load(args: argparse.Namespace, **extra: Any) -> tuple[Any, Any]:
+    """The model and its processor."""
+    torch.set_num_threads(args.threads)
+    options = options_from(args) | extra
+    if not _is_gguf(args):
+        return auto_class(args).from_pretrained(args.model, **options), load_processor(args)
+    if extra:
+        raise ValueError("calibration needs a float model, not a GGUF file")
+    model, tokenizer = auto.AutoModelForCausalLM.from_gguf(
+        args.model, load_in_low_bit=args.low_bit, kv_cache=args.kv_cache
+    )
+    return model.to(options["device_map"], torch.float16) if "device_map" in options else model, tokenizer
+
+
+def tokenizer_of(processor: Any) -> Any:
+    return getattr(processor, "tokenizer", processor)

@@ -1,0 +1,146 @@
+"""The command line, on a tiny saved model."""
+
+import io
+import json
+import re
+from unittest.mock import MagicMock
+
+import pytest
+import tiny
+from huggingface_hub.errors import GatedRepoError
+
+from ipex_lowbit import AutoModelForCausalLM
+from ipex_lowbit.cli import main
+from ipex_lowbit.measure.text import read_text
+
+TEXT = "The harbour lies at the mouth of a river.\n\nBoats have used it for six hundred years.\n" * 3
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    stock = tiny.build("llama-biased")
+    stock.lm_head.weight[[0, 1, 2, 4, 100]] = 0  # It never says a special token.
+    stock.save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    (folder / "text.txt").write_text(TEXT)
+    return folder
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*arguments, status=0):
+        assert main(list(map(str, arguments))) == status
+        return capsys.readouterr()
+
+    return run
+
+
+def test_generate(run, model):
+    out, err = run("generate", model, "-p", "Hello", "--max-new-tokens", 9, "--low-bit", "nf4", "--kv-cache", "fp8")
+    assert len(out) == 9 + 1 and re.search(
+        r"prompt: 23 tokens.*answer: 9 tokens, [\d.]+ tokens/s.*peak [\d,]+ MB \| cpu-", err
+    )
+    sampled = [
+        run("generate", model, "-p", "Hello", "--max-new-tokens", 9, "--temperature", 2, "--seed", seed).out
+        for seed in (1, 1, 2)
+    ]
+    assert sampled[0] == sampled[1] != sampled[2]
+
+
+def test_chat_keeps_its_cache(run, model, monkeypatch):
+    def talk():
+        monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n\n/image cat.png\nAgain\n/quit\nUnheard\n"))
+        return run("chat", model, "--max-new-tokens", 6, "--low-bit", "fp16")
+
+    kept = talk()
+    assert "after 28 cached" in kept.err and kept.err.count("[prompt") == 2 and "takes no images" in kept.err
+    monkeypatch.setattr("ipex_lowbit.cli.conversation.Conversation._rewind", lambda self, ids: 0)
+    assert talk().out == kept.out
+
+
+def test_convert(run, model, tmp_path):
+    run(
+        "convert",
+        model,
+        tmp_path,
+        "--low-bit",
+        "w8a8",
+        "--calibration",
+        model / "text.txt",
+        "--static-activations",
+        "qkv",
+    )
+    assert AutoModelForCausalLM.load_low_bit(tmp_path).model.layers[0].self_attn.q_proj.static_scale > 0
+    assert "answer: 3 tokens" in run("generate", tmp_path, "-p", "Hello", "--max-new-tokens", 3).err
+    assert "--reference" in run("eval", tmp_path, "--text", model / "text.txt", status=1).err
+    assert (
+        json.loads(run("eval", tmp_path, "--text", model / "text.txt", "--reference", model, "--json").out)[0]["kl"] > 0
+    )
+
+
+def test_eval(run, model):
+    coarse, fine = (
+        json.loads(run("eval", model, "--text", model / "text.txt", "--low-bit", name, "--window", 64, "--json").out)
+        for name in ("sym_int4", "fp16")
+    )
+    assert coarse[0]["kl"] > 100 * abs(fine[0]["kl"]) and fine[0]["perplexity"] == pytest.approx(
+        fine[1]["perplexity"], rel=1e-3
+    )
+    assert run("eval", model, "--text", model / "text.txt").out.startswith("| model")
+
+
+def test_bench(run, model):
+    ours, stock = json.loads(run("bench", model, "--prompt-tokens", 16, "--new-tokens", 4, "--rounds", 1, "--json").out)
+    assert ours["backend"].startswith("cpu-") and ours["weights_mb"] < stock["weights_mb"] / 3
+    assert ours["decode_ratio"] == ours["decode_tokens_per_s"] / stock["decode_tokens_per_s"]
+
+
+def test_doctor(run):
+    assert re.search(r"(?s)transformers +5.*cpu back end +cpu-.*portable kernels +ok", run("doctor").out)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("generate ./nowhere -p hi", "no such model"),
+        ("generate {model} -p hi --low-bit q4", "Choose from"),
+        ("generate {model} -p hi --image {model}/text.txt", "cannot read the image"),
+        ("generate {model} -p hi --device tpu", "not available"),
+        ("generate {model} -p hi --temperature -1", "temperature"),
+        ("generate {model}/absent.gguf -p hi", "not a GGUF file"),
+        ("eval {model} --text {model}/model.safetensors", "text"),
+        ("eval {model} --text absent.txt", "absent.txt"),
+        ("convert {model} {model}", "would be lost"),
+        ("convert {model} {model}/text.txt", "is a file"),
+    ],
+)
+def test_expected_failures_are_one_line(run, model, arguments, message):
+    lines = run(*arguments.format(model=model).split(), status=1).err.strip().splitlines()
+    assert lines[-1].startswith("ipex-lowbit: error: ") and message in lines[-1]
+
+
+def test_a_gated_model_and_a_full_disk(run, model, monkeypatch, tmp_path):
+    def full(*args, **kwargs):
+        raise OSError(28, "No space left on device")
+
+    def gated(*args, **kwargs):
+        raise OSError("...") from GatedRepoError("403", response=MagicMock())
+
+    monkeypatch.setattr("transformers.modeling_utils.safe_save_file", full)
+    assert "No space left" in run("convert", model, tmp_path, status=1).err and not list(tmp_path.iterdir())
+    monkeypatch.setattr("transformers.PreTrainedConfig.get_config_dict", gated)
+    assert "some/model: the model is gated" in run("generate", "some/model", "-p", "hi", status=1).err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_text_as_people_save_it(tmp_path, encoding, line_end):
+    (tmp_path / "text").write_bytes(f"Café\n\n{TEXT}".replace("\n", line_end).encode(encoding))
+    assert read_text(tmp_path / "text") == f"Café\n\n{TEXT}"
+
+
+def test_text_in_a_legacy_encoding_is_not_guessed(tmp_path):
+    (tmp_path / "text").write_bytes("One\nCafé au lait".encode("cp1252"))
+    with pytest.raises(ValueError, match=r"line 2.*Save it as UTF-8"):
+        read_text(tmp_path / "text")

@@ -1,0 +1,133 @@
+"""The examples, on real checkpoints where they are small and open, and otherwise on tiny saved models."""
+
+import os
+import runpy
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+import transformers
+from PIL import Image
+from safetensors.torch import load_file
+from skimage import data
+
+from ipex_lowbit.cli import main
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+TEMPLATE = "{% for m in messages %}{% for part in m.content %}{{ 'IMAGE' if part.type == 'image' else part.text }}{% endfor %}\n{% endfor %}"
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(name, *arguments):
+        monkeypatch.syspath_prepend(EXAMPLES)
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        found = runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        report = tiny.explain(found["model"])
+        assert report.fused_blocks == report.total_blocks > 0 and not report.fallback_calls
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def cat(tmp_path):
+    Image.fromarray(data.chelsea()).save(tmp_path / "cat.png")
+    return tmp_path / "cat.png"
+
+
+def saved_mllama(folder):
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<|image|>"]})
+    images = transformers.MllamaImageProcessorPil(size={"height": 14, "width": 14})
+    transformers.MllamaProcessor(
+        images, tokenizer, chat_template=TEMPLATE.replace("IMAGE", "<|image|>")
+    ).save_pretrained(folder)
+    tiny.build("mllama").save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.hub
+def test_chat(run):
+    assert "Paris" in run("chat.py")
+
+
+@pytest.mark.hub
+def test_zero_shot(run, cat):
+    assert run("zero_shot.py", cat).splitlines()[0].endswith("a cat")
+
+
+@pytest.mark.hub
+def test_smolvlm(run, cat):
+    assert "cat" in run("image_question.py", cat).partition("backend")[0].lower()
+
+
+def test_mllama(run, cat, tmp_path):
+    assert "6 of 6" in run("image_question.py", cat, "--model", saved_mllama(tmp_path), "--low-bit", "sym_int8")
+
+
+def test_mllama_from_the_command_line(cat, tmp_path, monkeypatch, capsys):
+    lines = iter(["What is this?", "And now?", f"/image {cat}", "And this?", "/quit"])
+    monkeypatch.setattr("builtins.input", lambda prompt: next(lines))
+    assert main(["chat", str(saved_mllama(tmp_path)), "--image", str(cat), "--max-new-tokens", "4"]) == 0
+    assert ["cached" in line for line in capsys.readouterr().err.splitlines() if line.startswith("[prompt")] == [
+        False,
+        True,
+        False,
+    ]
+
+
+def test_internvl(run, cat, tmp_path):
+    pytest.importorskip("torchvision", reason="InternVL's processor needs it")
+    tokenizer = tiny.tokenizer()
+    tokenizer._set_model_specific_special_tokens(
+        {"context_image_token": "<image>", "start_image_token": "[", "end_image_token": "]", "video_token": "~"}
+    )
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<image>"]})
+    images = transformers.GotOcr2ImageProcessor(size={"height": 28, "width": 28}, max_patches=2)
+    template = TEMPLATE.replace("IMAGE", "<image>")
+    transformers.InternVLProcessor(
+        images, tokenizer, transformers.InternVLVideoProcessor(), image_seq_length=4, chat_template=template
+    ).save_pretrained(tmp_path)
+    tiny.build("internvl-chat").save_pretrained(tmp_path)
+    assert "4 of 4" in run("image_question.py", cat, "--model", tmp_path)
+
+
+def test_phi_on_a_device(run, tmp_path, device, without_triton):
+    tiny.build("phi").save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    assert run("phi.py", "--model", tmp_path, "--prompt", "Why?", "--device", device.type).startswith("Why?")
+
+
+@pytest.mark.parametrize(("family", "count"), [("siglip", 3), ("internvl", 4)])
+def test_two_ranks_give_the_result_of_one(run, tmp_path, family, count):
+    tiny.build(family).save_pretrained(tmp_path)
+    transformers.SiglipImageProcessorPil(size={"height": 35, "width": 35}).save_pretrained(tmp_path)
+    paths = [tmp_path / f"{name}.png" for name in ("astronaut", "chelsea", "coffee", "rocket")[:count]]
+    for path in paths:
+        Image.fromarray(getattr(data, path.stem)()).save(path)
+    run("encode_images.py", *paths, "--model", tmp_path, "--output", tmp_path / "one")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
+    command = [*torchrun, EXAMPLES / "encode_images.py", *paths, "--model", tmp_path, "--output", tmp_path / "two"]
+    assert (
+        "from 2 ranks"
+        in subprocess.run(
+            command, check=True, stdout=subprocess.PIPE, text=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+        ).stdout
+    )
+    one, two = (load_file(tmp_path / name)["embeddings"] for name in ("one", "two"))
+    assert len(one) == count and not torch.equal(one[0], one[1])
+    torch.testing.assert_close(two, one)

@@ -1,0 +1,123 @@
+"""Each format against an independent decoder, through the native and the torch quantizer."""
+
+import gguf
+import pytest
+import torch
+from scipy.stats import norm
+from tiny import error
+
+from ipex_lowbit import backends
+from ipex_lowbit.formats import FORMATS, BlockFormat
+from ipex_lowbit.formats.gguf import SAME_VALUES, from_gguf_rows
+
+BITS = {
+    "sym_int4": 4.5,
+    "asym_int4": 5,
+    "sym_int5": 5.5,
+    "asym_int5": 6,
+    "sym_int8": 8.5,
+    "nf4": 4.5,
+    "fp4": 4.5,
+    "fp6": 6.5,
+}
+BITS |= {"fp8_e4m3": 8.5, "fp8_e5m2": 8.5, "fp16": 16, "bf16": 16, "w8a8": 8 + 32 / 256}
+SEARCHED = [name for name in FORMATS if name not in ("sym_int8", "w8a8", "fp16", "bf16")]
+
+
+def rounded(name, weights, importance=None):
+    return FORMATS[name].dequantize(backends.quantize(FORMATS[name], weights, importance), weights.shape[1])
+
+
+def through_gguf(kind, weights):
+    stored = gguf.quantize(weights.numpy(), gguf.GGMLQuantizationType[kind])
+    return torch.from_numpy(stored), torch.from_numpy(gguf.dequantize(stored, gguf.GGMLQuantizationType[kind]))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_bits_per_weight(name):
+    assert backends.quantize(FORMATS[name], torch.randn(64, 256)).nbytes * 8 / (64 * 256) == BITS[name]
+
+
+@pytest.mark.parametrize("kind", SAME_VALUES)
+def test_gguf_blocks_keep_their_values(kind):
+    stored, expected = through_gguf(kind, torch.randn(37, 96))
+    assert torch.equal(SAME_VALUES[kind].dequantize(from_gguf_rows(SAME_VALUES[kind], stored, 96), 96), expected)
+
+
+def test_sym_int8_rounds_as_q8_0(backend):
+    weights = torch.randn(37, 96).bfloat16().float()
+    assert torch.equal(rounded("sym_int8", weights), through_gguf("Q8_0", weights)[1])
+
+
+@pytest.mark.parametrize("kind", ["Q4_0", "Q4_1", "Q5_0", "Q5_1"])
+def test_search_beats_plain_rounding(kind, backend):
+    weights = torch.randn(64, 256)
+    assert error(rounded(SAME_VALUES[kind].name, weights), weights) < 0.98 * error(
+        through_gguf(kind, weights)[1], weights
+    )
+
+
+def test_code_books_are_the_published_ones():
+    quantiles = [
+        *-norm.ppf(torch.linspace(0.9677083, 0.5, 8)[:-1]),
+        0,
+        *norm.ppf(torch.linspace(0.9677083, 0.5, 9)[:-1])[::-1],
+    ]
+    torch.testing.assert_close(FORMATS["nf4"].codebook, torch.tensor(quantiles).float() / quantiles[-1])
+    assert (FORMATS["fp4"].codebook * 2).tolist() == list(gguf.quants.MXFP4.kvalues)
+    eighths = [*range(16), *range(16, 32, 2), *range(32, 64, 4)]
+    assert (FORMATS["fp6"].codebook[1:] * 8).tolist() == [-each for each in eighths[:0:-1]] + eighths
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "unit"), [("fp8_e4m3", torch.float8_e4m3fn, 256), ("fp8_e5m2", torch.float8_e5m2, 1)]
+)
+def test_fp8_codes_are_torchs(name, dtype, unit, level):
+    format, weights = FORMATS[name], torch.randn(16, 64) * torch.logspace(-5, 0, 32).repeat(2)
+    codes, scales, _ = format.unpack(format.panels(backends.quantize(format, weights), 64))
+    scaled = (weights.view(16, 2, 32) * (1 / scales.float())[..., None]).clamp(-1.75, 1.75) * unit
+    assert torch.equal(codes.view(dtype).float(), scaled.to(dtype).float())
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_native_quantizer_agrees_with_torch(name, dtype, level):
+    format, weights = FORMATS[name], (torch.randn(35, 100) * torch.logspace(-2, 2, 35)[:, None]).to(dtype)
+    weights[3], weights[4], importance = 0, 0.25, torch.rand(100) + 0.1
+    native, reference = rounded(name, weights, importance), format.dequantize(format.quantize(weights, importance), 100)
+    assert (native == reference).float().mean() > 0.97  # Candidates that tie may fall either way.
+    assert error(native, weights) == pytest.approx(error(reference, weights), rel=0.02)
+    assert not native[3].any() and native[4].tolist() == pytest.approx([0.25] * 100, rel=2e-3)
+
+
+@pytest.mark.parametrize("name", SEARCHED)
+def test_each_weight_gets_its_nearest_code(name, level):
+    format, weights = FORMATS[name], torch.randn(16, 64)
+    matrix = format.unpack(format.panels(backends.quantize(format, weights), 64))
+    minimums = 0 if matrix.minimums is None else matrix.minimums[..., None, None].float()
+    choices = format.codebook * matrix.scales[..., None, None].float() + minimums
+    best = (choices - weights.view(16, 2, 32, 1)).abs().nan_to_num(torch.inf).amin(-1).flatten(1)
+    torch.testing.assert_close((format.weights(matrix) - weights).abs(), best)
+
+
+@pytest.mark.parametrize("name", [name for name, format in FORMATS.items() if isinstance(format, BlockFormat)])
+def test_unpacking_and_packing_lose_nothing(name):
+    format = FORMATS[name]
+    panels = format.panels(backends.quantize(format, torch.randn(40, 70)), 70)
+    assert torch.equal(format.pack(format.unpack(panels)), panels)
+
+
+def test_importance_steers_the_error(backend):
+    weights, importance = torch.randn(256, 64), torch.ones(64)
+    importance[::8] = 100
+    plain, steered = (error(rounded("sym_int4", weights, each)[:, ::8], weights[:, ::8]) for each in (None, importance))
+    assert steered < 0.85 * plain
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_weights_out_of_range_are_refused(name, backend):
+    for value in (torch.nan, -torch.inf, *([] if name in ("bf16", "w8a8") else [3e38, 1e8])):
+        weights = torch.randn(20, 40)
+        weights[19, 39] = value
+        with pytest.raises(ValueError, match="too large" if abs(value) < torch.inf else "NaN or infinite"):
+            rounded(name, weights)

@@ -1,0 +1,81 @@
+"""Real checkpoints: one that is fused, and others that get low-bit linears only."""
+
+import pytest
+import torch
+import transformers
+from skimage import data
+from tiny import assert_fused, assert_same_state, error, snapshot
+
+import ipex_lowbit
+from ipex_lowbit import dequantize, explain
+
+pytestmark = pytest.mark.hub
+
+
+def test_the_main_job():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    for model in (
+        ipex_lowbit.AutoModelForCausalLM.from_pretrained(name, load_in_low_bit="sym_int8"),
+        ipex_lowbit.optimize_model(transformers.AutoModelForCausalLM.from_pretrained(name), kv_cache="sym_int8"),
+    ):
+        assert "Paris" in tokenizer.decode(model.generate(**inputs, max_new_tokens=12)[0])
+        assert_fused(model)
+
+
+def loaded(kind, name, tmp_path, least_fraction):
+    """Also checks that it survives a save, and that quantizing while loading equals quantizing afterwards."""
+    model = getattr(ipex_lowbit, kind).from_pretrained(name, load_in_low_bit="sym_int8")
+    report = explain(model)
+    assert report.quantized_fraction > least_fraction and report.fused_blocks == 0 < report.total_blocks
+    assert_same_state(
+        ipex_lowbit.optimize_model(getattr(transformers, kind).from_pretrained(name, dtype=torch.float32), "sym_int8"),
+        snapshot(model),
+    )
+    model.save_low_bit(tmp_path)
+    assert_same_state(getattr(ipex_lowbit, kind).load_low_bit(tmp_path), snapshot(model))
+    return model, transformers.AutoProcessor.from_pretrained(name)
+
+
+def test_gpt2(tmp_path):
+    model, tokenizer = loaded("AutoModelForCausalLM", "openai-community/gpt2", tmp_path, 0.99)
+    output = model.generate(
+        **tokenizer("Monday, Tuesday, Wednesday,", return_tensors="pt"), max_new_tokens=3, do_sample=False
+    )
+    assert "Thursday, Friday" in tokenizer.decode(output[0])
+    assert error(model(output).logits, dequantize(model)(output).logits) < 0.05
+
+
+def test_t5(tmp_path):
+    model, tokenizer = loaded("AutoModelForSeq2SeqLM", "google/flan-t5-small", tmp_path, 0.99)
+    output = model.generate(
+        **tokenizer("Translate to German: The house is small.", return_tensors="pt"), max_new_tokens=10
+    )
+    assert "Haus" in tokenizer.decode(output[0])
+
+
+def test_bert(tmp_path):
+    model, tokenizer = loaded("AutoModelForMaskedLM", "google-bert/bert-base-uncased", tmp_path, 0.99)
+    assert (
+        transformers.pipeline("fill-mask", model, tokenizer=tokenizer)("The capital of France is [MASK].")[0][
+            "token_str"
+        ]
+        == "paris"
+    )
+
+
+def test_whisper(tmp_path):
+    model, processor = loaded("AutoModelForSpeechSeq2Seq", "openai/whisper-tiny", tmp_path, 0.94)
+    sound = processor(torch.arange(16000).mul(0.17).sin().numpy(), sampling_rate=16000, return_tensors="pt")
+    start = torch.tensor([[50258, 50259, 50359, 50363]])
+    assert error(*(each(**sound, decoder_input_ids=start).logits for each in (model, dequantize(model)))) < 0.05
+    assert model.generate(**sound, max_new_tokens=4, language="en").numel()
+
+
+def test_vit():
+    name = "google/vit-base-patch16-224"
+    model = ipex_lowbit.optimize_model(transformers.AutoModelForImageClassification.from_pretrained(name))
+    logits = model(**transformers.AutoImageProcessor.from_pretrained(name)(data.chelsea(), return_tensors="pt")).logits
+    assert "cat" in model.config.id2label[int(logits.argmax())] and set(explain(model).formats.values()) == {"sym_int8"}

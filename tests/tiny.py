@@ -1,0 +1,233 @@
+"""Small models of awkward sizes in which every parameter matters, and their inputs."""
+
+import copy
+import functools
+
+import torch
+import transformers as tf
+from remote_intern_vit.modeling_intern_vit import InternVisionConfig, InternVisionModel
+
+from ipex_lowbit import dequantize, explain, optimize_model
+
+VOCABULARY, IMAGE_TOKEN = 101, 100
+WORDS = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+SIZES = {"hidden_size": 72, "intermediate_size": 100, "num_hidden_layers": 2}
+TEXT = {**WORDS, **SIZES, "num_attention_heads": 6, "num_key_value_heads": 2, "max_position_embeddings": 512}
+VISION = {**SIZES, "num_attention_heads": 3, "image_size": 35, "patch_size": 7}
+WINDOWS = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 16,
+}
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "short_factor": [1.0] * 6,
+    "long_factor": [1.0, 1.5, 2.0, 3.0, 4.0, 6.0],
+}
+GEMMA = {**TEXT, **WINDOWS, "head_dim": 40, "query_pre_attn_scalar": 24}
+
+
+def mllama(**changes):
+    text = TEXT | {"num_hidden_layers": 3, "cross_attention_layers": [1], "rope_parameters": dict(LLAMA3)}
+    vision = SIZES | {"attention_heads": 3, "image_size": 14, "patch_size": 7, "num_global_layers": 1}
+    vision |= {"intermediate_layers_indices": [0], "vision_output_dim": 144}
+    return tf.MllamaConfig(text_config=text, vision_config=vision, image_token_index=IMAGE_TOKEN, **changes)
+
+
+def with_tower(config, vision, **options):
+    return functools.partial(
+        config, text_config=TEXT | {"model_type": "llama"}, vision_config=vision, image_token_id=IMAGE_TOKEN, **options
+    )
+
+
+make = functools.partial
+DECODERS = {
+    "llama": make(tf.LlamaConfig, **TEXT, head_dim=32, tie_word_embeddings=True),
+    "llama-biased": make(tf.LlamaConfig, **TEXT, attention_bias=True, mlp_bias=True, rope_parameters=dict(LLAMA3)),
+    "mistral": make(tf.MistralConfig, **TEXT, head_dim=16, sliding_window=7),
+    "qwen2": make(tf.Qwen2Config, **TEXT, **WINDOWS, use_sliding_window=True),
+    "qwen3": make(tf.Qwen3Config, **TEXT, head_dim=80),
+    "gemma2": make(tf.Gemma2Config, **GEMMA, attn_logit_softcapping=2.0),
+    "gemma3": make(tf.Gemma3TextConfig, **GEMMA),
+    "phi": make(tf.PhiConfig, **TEXT, partial_rotary_factor=0.5),
+    "phi-qk-norm": make(tf.PhiConfig, **TEXT, partial_rotary_factor=0.5, qk_layernorm=True),
+    "phi3": make(tf.Phi3Config, **TEXT, original_max_position_embeddings=26, rope_parameters=dict(LONGROPE)),
+}
+SEEING = {
+    "mllama": mllama,
+    "idefics3": with_tower(tf.Idefics3Config, VISION | {"image_size": 28}, pad_token_id=0),
+    "smolvlm": with_tower(tf.SmolVLMConfig, VISION | {"image_size": 28}, pad_token_id=0),
+    "internvl-chat": with_tower(
+        tf.InternVLConfig, VISION | {"image_size": 28}, vision_feature_layer=-2, image_seq_length=4
+    ),
+    "gemma3-vision": make(
+        tf.Gemma3Config,
+        text_config=GEMMA,
+        vision_config=VISION | {"image_size": 28, "vision_use_head": False},
+        mm_tokens_per_image=4,
+        image_token_index=IMAGE_TOKEN,
+    ),
+}
+TOWERS = {
+    "siglip": make(tf.SiglipConfig, text_config=WORDS | SIZES | {"num_attention_heads": 1}, vision_config=VISION),
+    "siglip2": make(tf.Siglip2VisionConfig, **SIZES, num_attention_heads=3, patch_size=4, num_patches=16),
+    "internvl": make(tf.InternVLVisionConfig, **VISION, attention_bias=True),
+    "internvl-rms": make(tf.InternVLVisionConfig, **VISION, use_qk_norm=True, norm_type="rms_norm"),
+    "intern-vit": InternVisionConfig,
+    "intern-vit-plain": make(InternVisionConfig, qk_normalization=False, norm_type="layer_norm"),
+}
+FAMILIES = DECODERS | SEEING | TOWERS
+
+
+def stir(model):
+    """Stock initialisation leaves gates and biases at zero and norms at one, which hides mistakes."""
+    for name, parameter in model.named_parameters():
+        leaf, data = name.rpartition(".")[2], parameter.data
+        if "gate" in leaf:
+            data.uniform_(0.5, 1)
+        elif "bias" in leaf:
+            data.normal_(0, 0.2)
+        elif data.ndim == 1:
+            offset = int("Gemma" in type(model.get_submodule(name.rpartition(".")[0])).__name__)
+            data.uniform_(0.5 - offset, 1.5 - offset)
+        else:
+            data.normal_(0, data[0].numel() ** -0.5)
+    return model.eval().requires_grad_(False)
+
+
+def build(family, attention="sdpa", **changes):
+    torch.manual_seed(1)
+    config = FAMILIES[family](**changes)
+    if isinstance(config, InternVisionConfig):
+        return stir(InternVisionModel(config))
+    auto = (
+        tf.AutoModelForCausalLM
+        if family in DECODERS
+        else tf.AutoModelForImageTextToText
+        if family in SEEING
+        else tf.AutoModel
+    )
+    return stir(auto.from_config(config, attn_implementation="eager" if family == "gemma2" else attention))
+
+
+def text(batch=3, tokens=21, padded=True):
+    ids = torch.randint(3, IMAGE_TOKEN, (batch, tokens), generator=torch.Generator().manual_seed(tokens))
+    mask = (torch.arange(tokens) >= torch.arange(batch)[:, None] * 4 % tokens * padded).long()
+    return {"input_ids": ids * mask, "attention_mask": mask}
+
+
+def pixels(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+def mllama_images(batch, tokens, first_tokens=(9, 14)):
+    """Images of two tiles and of four. The text before the first sees none."""
+    tiles = torch.tensor([[1, 1, 0, 0], [1, 1, 1, 1]])[: len(first_tokens)].expand(batch, -1, -1)
+    seen = (torch.arange(tokens)[:, None] >= torch.tensor(first_tokens))[None, :, :, None] * tiles[:, None]
+    ratios = torch.tensor([2, 6])[: len(first_tokens)].expand(batch, -1)
+    return {
+        "pixel_values": pixels(batch, 2, 4, 3, 14, 14)[:, : len(first_tokens)],
+        "aspect_ratio_ids": ratios,
+        "aspect_ratio_mask": tiles,
+        "cross_attention_mask": seen,
+    }
+
+
+def inputs(family):
+    if family in DECODERS:
+        return text()
+    if family == "mllama":
+        return text() | mllama_images(3, 21)
+    if family in SEEING:
+        given = text() | {"pixel_values": pixels(3, 3, 28, 28)}
+        given["input_ids"][:, 10:14] = IMAGE_TOKEN
+        if family == "gemma3-vision":
+            return given | {"token_type_ids": (given["input_ids"] == IMAGE_TOKEN).long()}
+        return given if family == "internvl-chat" else given | {"pixel_values": given["pixel_values"][:, None]}
+    if family == "siglip":
+        return text() | {"pixel_values": pixels(2, 3, 35, 35)}
+    if family == "siglip2":
+        mask = (torch.arange(20) < torch.tensor([[20], [12]])).long()
+        return {
+            "pixel_values": pixels(2, 20, 48),
+            "pixel_attention_mask": mask,
+            "spatial_shapes": torch.tensor([[4, 5], [3, 4]]),
+        }
+    return {"pixel_values": pixels(2, 3, 42, 49)}  # Not the resolution that the position embeddings have.
+
+
+def on(device, given, dtype=torch.float32):
+    return {name: value.to(device, dtype if value.is_floating_point() else None) for name, value in given.items()}
+
+
+def result(model, given, **options):
+    """The model's main output, less the padded positions."""
+    output = model(**given, **options)
+    if "image_embeds" in output:
+        return torch.cat([output.image_embeds, output.text_embeds]).cpu().float()
+    main = (output.logits if "logits" in output else output.last_hidden_state).cpu().float()
+    mask = given.get("attention_mask", given.get("pixel_attention_mask"))
+    return main if mask is None else main[mask.cpu().bool()[:, -main.shape[1] :]]
+
+
+def oracle(model):
+    stock = dequantize(model)
+    if not isinstance(stock, InternVisionModel):
+        stock.set_attn_implementation("eager")
+    return stock
+
+
+def exact(family, **options):
+    """A model in which nothing but the weights is rounded, and its oracle."""
+    model = optimize_model(
+        build(family, options.pop("attention", "sdpa")), **{"low_bit": "fp16", "kv_cache": "fp32"} | options
+    )
+    return model, oracle(model)
+
+
+def greedy(model, given, tokens=8, **options):
+    return model.generate(
+        **copy.copy(given), **{"max_new_tokens": tokens, "min_new_tokens": tokens, "do_sample": False} | options
+    )
+
+
+def error(got, expected):
+    assert got.shape == expected.shape
+    return float((got.double() - expected.double()).norm() / expected.double().norm())
+
+
+def assert_fused(model, backend=None):
+    report = explain(model)
+    assert report.fused_blocks == report.total_blocks > 0 and report.fallback_calls == 0, report
+    assert report.backend == backend if backend else report.backend.startswith("cpu-"), report
+
+
+def snapshot(model):
+    return {name: tensor.clone() for name, tensor in model.state_dict().items()}, [
+        type(each) for each in model.modules()
+    ]
+
+
+def assert_same_state(model, before):
+    state, classes = snapshot(model)
+    assert classes == before[1] and state.keys() == before[0].keys()
+    for name, tensor in state.items():
+        torch.testing.assert_close(tensor, before[0][name], rtol=0, atol=0, equal_nan=True)
+
+
+def tokenizer():
+    """One token for each character."""
+    from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+
+    symbols = ["<pad>", "<s>", "</s>", "\n", "<unk>", *map(chr, range(32, 127))]
+    core = Tokenizer(models.WordLevel({symbol: number for number, symbol in enumerate(symbols)}, "<unk>"))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated"), decoders.Fuse()
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"
+    return tf.PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token="<pad>", bos_token="<s>", eos_token="</s>", chat_template=template
+    )
