@@ -21,8 +21,8 @@ from ipex_lowbit.measure.table import table
 Rows = Iterator[dict[str, Any]]
 PASSAGE = (
     "The harbour lies at the mouth of a narrow river, sheltered from the west by a long spit of shingle. Fishing boats "
-    "have used it for six hundred years, although the channel silts up every winter and has to be dredged each spring. "
-    "The lighthouse at the end of the quay was built in 1841 and is still lit every night. In summer a ferry crosses to "
+    "have used it for six hundred years, though the channel silts up every winter and has to be dredged each spring. "
+    "The lighthouse at the end of the quay was built in 1841 and is still lit every night. In summer a ferry goes to "
     "the island twice a day, carrying walkers, bicycles and the post. The town behind the harbour has a market on "
     "Tuesdays, two churches, a small museum of boat building and a school with about ninety pupils."
 )

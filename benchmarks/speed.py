@@ -61,9 +61,8 @@ def measure(size: str, args: argparse.Namespace, limits: Limits) -> Iterator[dic
                 "backend": load.backend,
             }
         yield row
-    print(
-        f"{size}: the machine read {median(rates['decode']['limit']) / 1e9:.0f} GB/s and did {median(rates['prefill']['limit']) / 1e9:.0f} G int8 multiply-adds/s."
-    )
+    bandwidth, peak = (median(rates[phase]["limit"]) / 1e9 for phase in ("decode", "prefill"))
+    print(f"{size}: the machine read {bandwidth:.0f} GB/s and did {peak:.0f} G int8 multiply-adds/s.")
 
 
 def main() -> None:

@@ -16,7 +16,7 @@ ROLES = ("qkv", "out", "up", "down")
 
 
 def _names(option: str, value: object) -> list[str]:
-    names = [value] if isinstance(value, str) else list(value) if isinstance(value, Iterable) else [value]
+    names: list[Any] = [value] if isinstance(value, str) else list(value) if isinstance(value, Iterable) else [value]
     if value is not None and not all(isinstance(name, str) and name for name in names):
         raise ValueError(f"{option} takes a list of names, not {value!r}.")
     return [] if value is None else names

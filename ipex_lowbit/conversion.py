@@ -93,5 +93,5 @@ def finish(model: nn.Module, config: LowBitConfig) -> None:
     if config.low_bit is not None and (experts := expert_weights(model)):
         size = sum(parameter.nbytes for parameter in experts.values())
         share = size / sum(parameter.nbytes for parameter in model.parameters())
-        message = f"{len(experts)} stacked expert tensors stay float: {size / 1e6:,.1f} MB, {share:.0%} of the model's memory."
+        message = f"{len(experts)} stacked expert tensors stay float: {size / 1e6:,.1f} MB, {share:.0%} of the model."
         warnings.warn(message, FallbackWarning, stacklevel=3)

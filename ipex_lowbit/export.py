@@ -41,12 +41,12 @@ def make_stock(model: Model, dtype: torch.dtype) -> Model:
                 nn.Parameter((matrix.T if module.stock_class is internals.Conv1D else matrix).contiguous()),
             )
         uninstall(module, floats[first][1])
-    for module in model.modules():
-        if vars(module).pop("low_bit_config", None):
-            methods.detach(module)
-            if isinstance(module, PreTrainedModel):
-                internals.unmark_quantized(module)
-                module.config.dtype = dtype
+    for part in model.modules():
+        if vars(part).pop("low_bit_config", None):
+            methods.detach(part)
+            if isinstance(part, PreTrainedModel):
+                internals.unmark_quantized(part)
+                part.config.dtype = dtype
     model.to(dtype).requires_grad_(False)
     protect_rope(model, False)
     return model

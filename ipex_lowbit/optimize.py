@@ -95,8 +95,8 @@ def _continuing(earlier: LowBitConfig, config: LowBitConfig, keep_format: bool) 
     """The options of a second call: what it leaves out stays as it was."""
     if not keep_format and earlier.low_bit not in (None, config.low_bit):
         raise ValueError(
-            f"The model is {earlier.low_bit} already and cannot become {config.low_bit}: rounding twice loses accuracy. "
-            "Start from the float model, or from dequantize(model)."
+            f"The model is {earlier.low_bit} already and cannot become {config.low_bit}: rounding twice loses "
+            "accuracy. Start from the float model, or from dequantize(model)."
         )
     defaults = LowBitConfig()
     names = ("modules_to_not_convert", "overrides", "kv_cache", "cpu_embedding", "smooth_alpha", "static_activations")

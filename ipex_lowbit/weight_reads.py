@@ -64,9 +64,10 @@ def weight_reads(model: nn.Module) -> dict[nn.Module, tuple[Read, str]]:
     """For each module whose weight is read: how, and by what class."""
     found: dict[nn.Module, tuple[Read, str]] = {}
     for parent in model.modules():
-        reads = _reads(type(parent))
+        kind: type = type(parent)
+        reads = _reads(kind)
         for name, module in parent.named_modules(remove_duplicate=False) if reads else ():
             read = reads.get(name.rpartition(".")[2])
             if read and (read == "values" or module not in found):
-                found[module] = read, type(parent).__name__
+                found[module] = read, kind.__name__
     return found

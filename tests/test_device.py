@@ -82,7 +82,7 @@ def test_generate(family, kv_cache, device, with_triton):
         given,
         3,
         **options,
-        prefix_allowed_tokens_fn=lambda row, ids, chosen=got.sequences.cpu(): [int(chosen[0, len(ids)])],
+        prefix_allowed_tokens_fn=lambda row, ids: [int(got.sequences[0, len(ids)])],
     )
     assert error(torch.cat(got.logits).cpu(), torch.cat(forced.logits)) < 0.02
     assert_fused(model, name_of(device))
@@ -156,7 +156,8 @@ def test_launches_and_syncs(kv_cache, simulator, with_triton):
     model = optimize_model(copy.deepcopy(stock), kv_cache=kv_cache)
     ours, theirs = (per_token(each.to("xpu"), simulator) for each in (model, stock))
     print(
-        f"per token: {ours['launches']} launches and {ours['syncs']} syncs; stock {theirs['launches']} and {theirs['syncs']}"
+        "launches and syncs per token, ours and stock's:",
+        *((each["launches"], each["syncs"]) for each in (ours, theirs)),
     )
     assert ours[ONEDNN] == 4 * layers + 1 and ours["_rotate_and_write"] == layers
     assert ours["_attend_segment"] == layers * (kv_cache == "sym_int8")
@@ -201,6 +202,6 @@ def test_asking_for_a_missing_xpu():
         model.xpu,
         lambda: AutoModelForCausalLM.from_pretrained("any", device_map="xpu"),
     ):
-        with pytest.raises(ValueError, match="whl/xpu"):
+        with pytest.raises(ValueError, match=r"Install.*XPU build"):
             ask()
     assert result(model, tiny.text()).isfinite().all()

@@ -18,7 +18,7 @@ from skimage import data
 from ipex_lowbit.cli import main
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-TEMPLATE = "{% for m in messages %}{% for part in m.content %}{{ 'IMAGE' if part.type == 'image' else part.text }}{% endfor %}\n{% endfor %}"
+TEMPLATE = "{% for m in messages %}{% for part in m.content %}{{ part.text or 'IMAGE' }}{% endfor %}\n{% endfor %}"
 
 
 @pytest.fixture

@@ -287,8 +287,8 @@ def test_no_class_is_changed():
     script = """
 import torch, transformers as tf
 from transformers.models.llama import modeling_llama as llama
-classes = [torch.nn.Module, torch.nn.Linear, tf.PreTrainedModel, tf.GenerationMixin, tf.DynamicCache, tf.TopPLogitsWarper,
-           llama.LlamaDecoderLayer, llama.LlamaAttention]
+classes = [torch.nn.Module, torch.nn.Linear, tf.PreTrainedModel, tf.GenerationMixin, tf.DynamicCache,
+           tf.TopPLogitsWarper, llama.LlamaDecoderLayer, llama.LlamaAttention]
 before = [dict(vars(each)) for each in classes]
 import ipex_lowbit.transformers
 layer = llama.LlamaDecoderLayer(tf.LlamaConfig(hidden_size=64, intermediate_size=64, num_attention_heads=2), 0)

@@ -110,14 +110,13 @@ def test_embedding(level, name, rows, cols, tokens, dtype):
     assert torch.equal(table(ids), table.dequantized()[ids].to(dtype))
 
 
-def layer_pair(heads, group, head_dim, kv_cache, **options):
+def layer_pair(heads, group, head_dim, kv_cache, wide, **options):
     config = transformers.Gemma2Config(**tiny.GEMMA | {"head_dim": head_dim} | options)
     config.num_attention_heads, config.num_key_value_heads = heads * group, heads
     config._attn_implementation = "eager"
-    layer = optimize_model(
-        tiny.stir(transformers.models.gemma2.modeling_gemma2.Gemma2DecoderLayer(config, 1)), "fp16", kv_cache=kv_cache
-    )
-    return layer, dequantize(layer).double()
+    layer = tiny.stir(transformers.models.gemma2.modeling_gemma2.Gemma2DecoderLayer(config, 1))
+    layer.self_attn.k_proj.weight[:wide] *= 20
+    return optimize_model(layer, "fp16", kv_cache=kv_cache), dequantize(layer).double()
 
 
 @settings(max_examples=40)
@@ -130,11 +129,12 @@ def layer_pair(heads, group, head_dim, kv_cache, **options):
     masking=st.sampled_from(["causal", "padded", "per head", "additive"]),
     softcap=st.sampled_from([None, 1.5]),
     kv_cache=st.sampled_from(list(CODECS)),
+    wide=st.sampled_from([0, 1, 9]),
 )
-def test_block(level, heads, group, head_dim, past, tokens, masking, softcap, kv_cache):
+def test_block(level, heads, group, head_dim, past, tokens, masking, softcap, kv_cache, wide):
     """The reference attends to the very keys and values that the kernel stored, so every cache format is exact here."""
     torch.manual_seed(tokens)
-    layer, reference = layer_pair(heads, group, head_dim, kv_cache, attn_logit_softcapping=softcap)
+    layer, reference = layer_pair(heads, group, head_dim, kv_cache, wide, attn_logit_softcapping=softcap)
     x, angles, keys = (
         torch.randn(2, past + tokens, 72),
         torch.randn(2, past + tokens, head_dim // 2).repeat(1, 1, 2),

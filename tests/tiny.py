@@ -227,7 +227,8 @@ def tokenizer():
     symbols = ["<pad>", "<s>", "</s>", "\n", "<unk>", *map(chr, range(32, 127))]
     core = Tokenizer(models.WordLevel({symbol: number for number, symbol in enumerate(symbols)}, "<unk>"))
     core.pre_tokenizer, core.decoder = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated"), decoders.Fuse()
-    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    template += "{% if add_generation_prompt %}assistant: {% endif %}"
     return tf.PreTrainedTokenizerFast(
         tokenizer_object=core, pad_token="<pad>", bos_token="<s>", eos_token="</s>", chat_template=template
     )

@@ -1,4 +1,4 @@
-"""SmoothQuant (Xiao et al., 2023): dividing an input channel and multiplying its weights moves outliers between them."""
+"""SmoothQuant (Xiao et al., 2023): dividing an input channel and multiplying its weights moves its outliers."""
 
 import torch
 from torch import Tensor

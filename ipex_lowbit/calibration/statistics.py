@@ -47,7 +47,8 @@ def _inputs(data: Any) -> Iterator[Any]:
         ]
         if not tensors or not all(tensor.numel() for tensor in tensors):
             raise ValueError(
-                f"Calibration item {number} is empty or holds no tensor ({type(item).__name__}). calibration is {_FORMS}."
+                f"Calibration item {number} is empty or holds no tensor ({type(item).__name__}). "
+                f"calibration is {_FORMS}."
             )
         yield item[None] if isinstance(item, Tensor) and item.ndim == 1 and not item.is_floating_point() else item
 

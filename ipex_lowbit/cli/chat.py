@@ -48,7 +48,8 @@ def _summarise(conversation: Conversation, turn: Turn) -> None:
     cached = f" after {turn.cached_tokens} cached" if turn.cached_tokens else ""
     rate = f", {(turn.new_tokens - 1) / turn.new_seconds:.1f} tokens/s" if turn.new_seconds else ""
     print(
-        f"[prompt: {turn.prompt_tokens} tokens{cached}, {turn.prompt_seconds:.2f} s | answer: {turn.new_tokens} tokens{rate} | "
+        f"[prompt: {turn.prompt_tokens} tokens{cached}, {turn.prompt_seconds:.2f} s | "
+        f"answer: {turn.new_tokens} tokens{rate} | "
         f"weights {report.weight_bytes / 1e6:,.0f} MB, peak {peak_memory() / 1e6:,.0f} MB | {report.backend}]",
         file=sys.stderr,
     )

@@ -10,6 +10,7 @@ from ..backends.xpu import require_device
 from ..config import OPTIONS, LowBitConfig
 from ..conversion import check_kv_cache, finish
 from ..errors import CheckpointError
+from ..formats import get_format
 from ..optimize import optimize_model
 from .arguments import drop_legacy_arguments
 from .checkpoint import saved_config, whole_folder
@@ -28,7 +29,7 @@ def take_options(arguments: dict[str, Any]) -> dict[str, Any]:
         for flag, name in (("load_in_4bit", "sym_int4"), ("load_in_8bit", "sym_int8"))
         if arguments.pop(flag, False)
     ]
-    if formats := {LowBitConfig(name).low_bit for name in spellings if name is not None}:
+    if formats := {get_format(name).name for name in spellings if name is not None}:
         if len(formats) > 1:
             raise ValueError(
                 f"load_in_low_bit and load_in_4bit conflict: they ask for {' and '.join(sorted(formats))}."
@@ -121,7 +122,7 @@ class _AutoClass:
         if not options and calibration is None:
             return cls.stock.from_pretrained(name, *args, **kwargs)
 
-        config = LowBitConfig(**{"low_bit": None, **options})
+        config = LowBitConfig(options.pop("low_bit", None), **options)
         if kwargs.get("dtype") is None and kwargs.get("torch_dtype") is None:
             on_gpu = any(str(device).startswith(("xpu", "cuda")) or isinstance(device, int) for device in devices)
             kwargs["dtype"] = torch.float16 if on_gpu else torch.float32

@@ -138,10 +138,8 @@ def load_gguf(
             setattr(model.get_submodule(owner), attribute, nn.Parameter(_floats(tensor, rows).to(dtype)))
     model.tie_weights()
     if converted:
-        warnings.warn(
-            f"{path.name}: tensors were rounded again: {', '.join(f'{count} from {how}' for how, count in converted.items())}.",
-            stacklevel=3,
-        )
+        counts = ", ".join(f"{count} from {how}" for how, count in converted.items())
+        warnings.warn(f"{path.name}: tensors were rounded again: {counts}.", stacklevel=3)
     if "low_bit" not in options and targets:
         config.low_bit = Counter(target.format.name for target in targets.values()).most_common(1)[0][0]
     register_with(model, config)

@@ -1,4 +1,4 @@
-"""Every name of transformers and accelerate that is private or may move. tests/test_internals.py pins their contracts."""
+"""Every name of transformers and accelerate that is private or may move. tests/test_internals.py checks them."""
 
 import copy
 from collections.abc import Callable, Iterable
@@ -46,7 +46,7 @@ def captures_inner_outputs() -> bool:
 
 def only_aligns_devices(module: nn.Module) -> bool:
     """Whether a module's forward is wrapped by no more than accelerate's moving of inputs."""
-    hook = getattr(module, "_hf_hook", None)
+    hook: Any = getattr(module, "_hf_hook", None)
     return type(hook) is AlignDevicesHook and not hook.offload
 
 

@@ -23,7 +23,7 @@ class _Packing(internals.ConversionOps):
         check_patterns(model, config)
         if config.static_activations:
             raise ValueError(
-                "static_activations needs calibration data: pass both to optimize_model or to ipex_lowbit's from_pretrained."
+                "static_activations needs calibration data: pass both to optimize_model or an AutoModel class."
             )
         self.model, self.files, self.dtype = model, files, dtype
         self.targets = select(model, config, loading=True).targets

@@ -10,7 +10,7 @@ from torch import nn
 
 from ..config import LowBitConfig
 from ..errors import CheckpointError
-from ..formats import FORMATS
+from ..formats import FORMATS, Format
 from ..nn.convert import has_matrix, install, matrix_shape, obstacle
 from ..nn.packed import PackedModule
 from ..selection import sharing_groups
@@ -37,7 +37,7 @@ def read_headers(files: Iterable[str]) -> dict[str, tuple[str, tuple[int, ...]]]
             )
         if os.path.isdir(previous := os.path.join(os.path.dirname(file), PREVIOUS)):
             raise CheckpointError(
-                f"A save to this folder was cut short. load_low_bit opens the earlier checkpoint, which is whole in {previous}."
+                f"A save to this folder was cut short. load_low_bit opens the earlier one, from {previous}."
             )
         try:
             with safe_open(file, "pt") as opened:
@@ -59,7 +59,8 @@ def install_empty(model: nn.Module, config: LowBitConfig, dtype: torch.dtype | N
     """Packs the modules that the checkpoint lists, around meta tensors of the shapes that it must hold."""
     formats = {name: FORMATS[format] for format, names in config.modules.items() for name in names}
     tie_of = {name: index for index, names in enumerate(config.tied) for name in names}
-    reads, groups = weight_reads(model), {}
+    reads = weight_reads(model)
+    groups: dict[tuple[int, Format, tuple[int, int]], dict[Any, None]] = {}
     for group in sharing_groups(model, loading=True):
         for name, module in group.items():
             if (saved := saved_name(model, name, formats)) is not None and not isinstance(module, PackedModule):
@@ -69,7 +70,7 @@ def install_empty(model: nn.Module, config: LowBitConfig, dtype: torch.dtype | N
                     or (formats[saved].name == "w8a8" and isinstance(module, nn.Embedding))
                 ):
                     raise CheckpointError(
-                        f"The checkpoint lists {name} as {formats[saved].name}, which this model's {type(module).__name__} cannot be."
+                        f"The checkpoint's {name} is {formats[saved]}, which a {type(module).__name__} cannot be."
                     )
                 key = (tie_of.get(f"{saved}.weight", id(group)), formats[saved], matrix_shape(module))
                 groups.setdefault(key, {})[module] = None

@@ -126,7 +126,7 @@ class QuantizedCodec(Codec):
         x = (groups.flatten(-2) @ hadamard(dim, rows.device)).float()
         if wide is not None:
             index = wide.long()[None, :, None].expand(*x.shape[:-1], -1)
-            x = x.scatter_add(-1, index, rows[..., end:].view(torch.float16).float())
+            x = x.scatter(-1, index, rows[..., end:].view(torch.float16).float())
         return x[..., :head_dim]
 
 

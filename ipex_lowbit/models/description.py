@@ -35,7 +35,7 @@ class Norm:
 
 @dataclass(frozen=True, eq=False)
 class Attention:
-    """RoPE needs no field: a layer that takes `position_embeddings` gets rotate-half on as many channels as they have."""
+    """RoPE needs no field: a layer that takes `position_embeddings` gets rotate-half on their channels."""
 
     qkv: tuple[nn.Module, ...]  # Three linears, or one whose outputs are Q, K and V in a row.
     out: nn.Module

@@ -42,11 +42,11 @@ def identify_activation(function: Any) -> str:
     raise Unsupported(f"the activation {getattr(function, '__name__', type(function).__name__)} has no fused kernel")
 
 
-def identify_norm(module: nn.Module) -> tuple[Literal["rms", "layer"], float, float]:
+def identify_norm(module: Any) -> tuple[Literal["rms", "layer"], float, float]:
     """The kind, epsilon and weight offset of a norm over the last dimension."""
     own = {name: value for name, value in module._parameters.items() if value is not None}
     eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
-    shape = own["weight"].shape if "weight" in own else getattr(module, "normalized_shape", ())
+    shape: Any = own["weight"].shape if "weight" in own else getattr(module, "normalized_shape", ())
     if isinstance(eps, int | float) and len(shape) == 1 and set(own) <= {"weight", "bias"} and not module._modules:
         values = {"weight": _ramp(0.5, 1.5, shape[0]), "bias": _ramp(0.3, -0.2, shape[0])}
         stand_in = copy.copy(module)

@@ -1,7 +1,7 @@
 """Which layer classes have a description."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 
@@ -9,7 +9,7 @@ from ..errors import Unsupported
 from .checks import check_block
 from .description import Block
 
-Describer = Callable[[Any], Block]
+Describer = Callable[..., Block]
 
 
 class _Entry(NamedTuple):

@@ -64,7 +64,7 @@ def install(modules: Sequence[Any], format: Format, packed: Tensor, dtype: torch
             group,
         )
         if isinstance(module, nn.Embedding):
-            module.dtype = dtype
+            vars(module)["dtype"] = dtype
             _become(module, LowBitEmbedding)
             continue
         module.out_features, module.in_features = rows, cols

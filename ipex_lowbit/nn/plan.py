@@ -68,12 +68,12 @@ class Plan:
         )
         layer.holds_image, layer.defers_keys = self.cross, self.keys_are_polled
         first = cache.layers[0]
-        if self.index and not self.cross and type(first) is KVLayer and not first.holds_image:
-            if first.cumulative_length not in (0, layer.cumulative_length + tokens):
-                raise ValueError(
-                    f"The cache's layers disagree about its length ({first.cumulative_length - tokens} and "
-                    f"{layer.cumulative_length} tokens): it belongs to another model, or a call with it was interrupted."
-                )
+        follows_first = self.index and not self.cross and type(first) is KVLayer and not first.holds_image
+        if follows_first and first.cumulative_length not in (0, layer.cumulative_length + tokens):
+            raise ValueError(
+                f"The cache's layers hold {first.cumulative_length - tokens} and {layer.cumulative_length} tokens: "
+                "it belongs to another model, or a call with it was interrupted."
+            )
         return layer
 
     def _rotary_dim(self, rotary: Any, x: Tensor) -> int:

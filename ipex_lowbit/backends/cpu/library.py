@@ -64,7 +64,10 @@ def core() -> Core | None:
     try:
         available = cores()
     except OSError as error:
-        message = f"The native core is missing ({error}), so the much slower torch back end runs. Install a C++17 compiler and reinstall ipex-lowbit."
+        message = (
+            f"The native core is missing ({error}), so the much slower torch back end runs. "
+            "Install a C++17 compiler and reinstall ipex-lowbit."
+        )
         warnings.warn(message, FallbackWarning, stacklevel=2)
         return None
     for name in reversed(abi.LEVELS[: abi.LEVELS.index(ceiling) + 1]):

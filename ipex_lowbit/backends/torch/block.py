@@ -1,6 +1,7 @@
 """A block in plain PyTorch. A device's back end overrides the steps for which it has something faster."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -90,11 +91,10 @@ class TorchBlock:
 
     def typical_key_sizes(self) -> Tensor:
         """[kv_heads, head_dim] root mean squares of the keys of random inputs: a property of the weights alone."""
-        generator, reader = torch.Generator().manual_seed(0), self.spec.qkv[-1]
+        generator = torch.Generator().manual_seed(0)
+        reader: Any = self.spec.qkv[-1]
         x, source = (
-            torch.randn(1, 32, int(width), generator=generator, dtype=torch.float32, device="cpu").to(
-                reader.weight.device
-            )
+            torch.randn(1, 32, width, generator=generator, dtype=torch.float32, device="cpu").to(reader.weight.device)
             for width in (self.block.width, reader.in_features)
         )
         keys = self.queries_keys_values(normalize(self.block.attention.pre_norm, x), source)[1]

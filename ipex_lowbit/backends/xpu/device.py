@@ -20,8 +20,8 @@ def require_device(device: Any) -> None:
     ):
         cause = "finds no Intel GPU" if "xpu" in torch.__version__ else "is not an XPU build"
         raise ValueError(
-            f"'xpu' is not available: torch {torch.__version__} {cause}. Install Intel's GPU driver, and torch's XPU build "
-            "with `pip install torch --index-url https://download.pytorch.org/whl/xpu`; then run `ipex-lowbit doctor`."
+            f"'xpu' is not available: torch {torch.__version__} {cause}. Install Intel's GPU driver, "
+            "and torch's XPU build (see pytorch.org/get-started); then run `ipex-lowbit doctor`."
         )
 
 

@@ -90,7 +90,7 @@ def settle(linears: Sequence[Any]) -> Resident | None:
         if resident := shared_resident(linears):
             return resident
         layout = layout_for(linears[0].format, linears[0].weight.device)
-        return layout and Resident(linears, layout)
+        return Resident(linears, layout) if layout else None
 
 
 def project(linears: Sequence[Any], x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Triton kernels for what is bound by bandwidth and has no stock op. They compute in float32 and need no matrix engine."""
+"""Triton kernels for what is bound by bandwidth and has no stock op. They compute in float32."""
 
 from .attention import attend
 from .matmul import dequantize, gemv

@@ -103,8 +103,9 @@ def attend(spec: Attention, q: Tensor, cache: KVLayer, new_keys: int, mask: Tens
     launcher.launch(
         _attend_segment, (batch * tokens, heads, segments), *buffers, cache.end - cache.in_view, count, tokens,
         q.contiguous(), partials, entries, *entries.stride()[:3],
-        SCALE=float(spec.scale), SOFTCAP=float(spec.softcap or 0), CAUSAL=causal and mask is None, WINDOW=spec.window or 0,
-        MASK=kind, GROUP=heads // buffers[0].shape[1], SEGMENT=_SEGMENT, KEYS=_KEYS, **constants,
+        SCALE=float(spec.scale), SOFTCAP=float(spec.softcap or 0), CAUSAL=causal and mask is None,
+        WINDOW=spec.window or 0, MASK=kind, GROUP=heads // buffers[0].shape[1],
+        SEGMENT=_SEGMENT, KEYS=_KEYS, **constants,
     )  # fmt: skip
     launcher.launch(
         _join,

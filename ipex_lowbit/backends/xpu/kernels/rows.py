@@ -63,7 +63,8 @@ def hadamard(x: tl.tensor, DIM: tl.constexpr, SPAN: tl.constexpr) -> tl.tensor:
     across = tl.where(
         part[:, None] // RUN == part[None, :] // RUN, _signs(part[:, None] % RUN, part[None, :] % RUN), 0.0
     )
-    return tl.reshape(tl.sum(across[:, :, None] * x[None, :, :], 1), (SPAN,)) * (16 * RUN) ** -0.5
+    # Summed over the middle axis, the compiler would take this for a matmul and do it in TF32.
+    return tl.reshape(tl.sum(across[:, :, None] * x[:, None, :], 0), (SPAN,)) * (16 * RUN) ** -0.5
 
 
 @triton.jit
