@@ -65,6 +65,8 @@ class BuildCore(build_ext):
         if not msvc and not openmp:
             self.warn("the compiler has no OpenMP: the native core will use one thread")
         common = MSVC_FLAGS if msvc else [*UNIX_FLAGS, *openmp]
+        if self.compiler.compiler_type == "mingw32":  # gcc does not align Windows stacks for AVX (bug 54412).
+            common = [*common, "-Wa,-muse-unaligned-vector-move"]
         x86 = platform.machine().lower() in ("x86_64", "amd64")
         levels = {name: flags[msvc] for name, flags in LEVELS.items() if x86 or name == "portable"}
         levels = {name: flags for name, flags in levels.items() if self.accepts(flags)}

@@ -85,7 +85,8 @@ def test_native_quantizer_agrees_with_torch(name, dtype, level):
     format, weights = FORMATS[name], (torch.randn(35, 100) * torch.logspace(-2, 2, 35)[:, None]).to(dtype)
     weights[3], weights[4], importance = 0, 0.25, torch.rand(100) + 0.1
     native, reference = rounded(name, weights, importance), format.dequantize(format.quantize(weights, importance), 100)
-    assert (native == reference).float().mean() > 0.97  # Candidates that tie may fall either way.
+    # Candidates that tie may fall either way, and in the constant row they all do.
+    assert (native == reference)[torch.arange(35) != 4].float().mean() > 0.98
     assert error(native, weights) == pytest.approx(error(reference, weights), rel=0.02)
     assert not native[3].any() and native[4].tolist() == pytest.approx([0.25] * 100, rel=2e-3)
 

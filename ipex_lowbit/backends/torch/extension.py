@@ -17,6 +17,7 @@ from . import ops
 DISTRIBUTION = "intel-extension-for-pytorch"
 
 
+@functools.cache
 def installed_version() -> str | None:
     try:
         return metadata.version(DISTRIBUTION)
@@ -37,6 +38,13 @@ def functional() -> Any:
             f"{DISTRIBUTION} {version} failed to import ({error!r}) and is not used.", FallbackWarning, stacklevel=2
         )
         return None
+
+
+def _serves(device: torch.device) -> bool:
+    """Its CPU build has no ops for a GPU."""
+    return functional() is not None and (
+        device.type == "cpu" or (device.type == "xpu" and "xpu" in str(installed_version()))
+    )
 
 
 def _normalize(norm: Norm, x: Tensor) -> Tensor:
@@ -86,7 +94,7 @@ def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tens
         trial = angles.cos().to(q), angles.sin().to(q)
         return list(zip(_rotate(heads[0], heads[1], *trial), [ops.rotate(each, *trial) for each in heads], strict=True))
 
-    if functional() and trusted(
+    if _serves(q.device) and trusted(
         f"The extension's RoPE on {rotary_dim} of {dim} channels in {q.dtype}", q.device, compare
     ):
         return _rotate(q, k, cos, sin)
