@@ -2,8 +2,6 @@
 
 import contextlib
 import warnings
-from collections import defaultdict
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +11,7 @@ from .config import LowBitConfig
 from .errors import FallbackWarning, Unsupported
 from .formats.base import NotFinite, TooLarge
 from .hf import methods
+from .hf.saving import record_contents
 from .kv.codecs import CODECS
 from .models import describe
 from .nn.casts import protect_rope
@@ -60,24 +59,11 @@ def expert_weights(model: nn.Module) -> dict[str, nn.Parameter]:
     }
 
 
-def _record(model: nn.Module, config: LowBitConfig) -> None:
-    config.modules = {}
-    holders = defaultdict(list)
-    for name, module in model.named_modules(remove_duplicate=False):
-        if hasattr(module, "format_name"):
-            config.modules.setdefault(str(module.format_name), []).append(name)
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        owner: Any = model.get_submodule(name.rpartition(".")[0])
-        packed = name.rpartition(".")[2] == "weight" and hasattr(owner, "tied_with")
-        holders[id(owner.tied_with if packed else parameter)].append(name)
-    config.tied = [names for names in holders.values() if len(names) > 1]
-
-
 def finish(model: nn.Module, config: LowBitConfig) -> None:
     """Everything after the weights are packed. Running it again changes only what the config changed."""
     for embedding in token_embeddings(model):
         keep_on_host(embedding, False)
-    _record(model, config)
+    record_contents(model, config)
     for embedding in token_embeddings(model):
         keep_on_host(embedding, config.cpu_embedding)
     if config_of(model) is None:

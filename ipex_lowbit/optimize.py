@@ -14,8 +14,8 @@ from .hf.internals import tqdm
 from .hf.quantizer import register_with
 from .nn.convert import as_matrix, install
 from .nn.host import keep_on_host
-from .nn.packed import PackedModule
-from .selection import Target, check_patterns, select, token_embeddings
+from .nn.packed import PackedModule, packed_modules
+from .selection import Target, check_patterns, matches, select, token_embeddings
 
 __all__ = ["load_low_bit", "low_memory_init", "optimize_model"]
 
@@ -61,15 +61,16 @@ def optimize_model(
         **drop_legacy_arguments(legacy),
     )
     if earlier := config_of(model):
-        config = _continuing(
-            earlier, config, keep_format=low_bit is None or (low_bit is _SYM_INT4 and kv_cache is not None)
-        )
+        config = _continuing(earlier, config, only_cache=low_bit is _SYM_INT4 and kv_cache is not None)
     elif (other := getattr(model, "quantization_method", None)) is not None:
         raise ValueError(
             f"The model is quantized with {getattr(other, 'value', other)} already. Start from float weights."
         )
     check_patterns(model, config)
     check_kv_cache(model, config)
+    for name, _ in packed_modules(model):
+        if any(matches(pattern, name) for pattern in config.modules_to_not_convert):
+            raise ValueError(f"{name} is packed already, and cannot stay float. Start from the float model.")
     targets = [target for target in select(model, config).targets if _is_pending(target)]
     if targets and config.static_activations and calibration is None:
         raise ValueError("static_activations needs calibration data to take its scales from.")
@@ -91,18 +92,22 @@ def optimize_model(
     return model
 
 
-def _continuing(earlier: LowBitConfig, config: LowBitConfig, keep_format: bool) -> LowBitConfig:
+def _continuing(earlier: LowBitConfig, config: LowBitConfig, only_cache: bool) -> LowBitConfig:
     """The options of a second call: what it leaves out stays as it was."""
+    keep_format = only_cache or config.low_bit is None
     if not keep_format and earlier.low_bit not in (None, config.low_bit):
         raise ValueError(
             f"The model is {earlier.low_bit} already and cannot become {config.low_bit}: rounding twice loses "
             "accuracy. Start from the float model, or from dequantize(model)."
         )
     defaults = LowBitConfig()
-    names = ("modules_to_not_convert", "overrides", "kv_cache", "cpu_embedding", "smooth_alpha", "static_activations")
+    names = ("optimize_llm", "kv_cache", "cpu_embedding", "smooth_alpha", "static_activations")
     given = {name: getattr(config, name) for name in names if getattr(config, name) != getattr(defaults, name)}
     return earlier.replace(
-        low_bit=earlier.low_bit if keep_format else config.low_bit, optimize_llm=config.optimize_llm, **given
+        low_bit=earlier.low_bit if keep_format else config.low_bit,
+        modules_to_not_convert=dict.fromkeys(earlier.modules_to_not_convert + config.modules_to_not_convert),
+        overrides=earlier.overrides | config.overrides,
+        **given if only_cache else given | {"optimize_llm": config.optimize_llm},
     )
 
 

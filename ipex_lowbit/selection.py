@@ -109,9 +109,18 @@ class _Rules:
             part for name, module in model.named_modules() if _is_vision(name, module) for part in module.modules()
         }
 
+        self.adapters = {
+            part
+            for module in model.modules()
+            for name in getattr(type(module), "adapter_layer_names", ())  # PEFT's tuner layers.
+            for part in getattr(module, name).modules()
+        }
+
     def reason_to_keep(self, name: str, module: nn.Module) -> str | None:
         if any(matches(pattern, name) for pattern in self.config.modules_to_not_convert):
             return "named in modules_to_not_convert"
+        if module in self.adapters:
+            return "it is an adapter"
         if not has_matrix(module):
             return f"{type(module).__name__} has no packed form"
         read, reader = self.reads.get(module, (None, None))

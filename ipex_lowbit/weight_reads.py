@@ -4,6 +4,7 @@ import dis
 import functools
 import inspect
 from collections.abc import Iterator
+from itertools import islice, pairwise
 from types import CodeType
 from typing import Literal
 
@@ -34,6 +35,12 @@ def _forward_code(kind: type) -> Iterator[CodeType]:
                 seen.update(code.co_names)
 
 
+def _attribute_loads(code: CodeType) -> list[str | None]:
+    """For each instruction, the attribute that it reads, if it reads one."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    return [step.argval if step.opname in ("LOAD_ATTR", "LOAD_METHOD") else None for step in steps]
+
+
 @functools.cache
 def _reads(kind: type) -> dict[str, Read]:
     """The attribute names x for which the class's forward holds `....x.weight`."""
@@ -41,8 +48,7 @@ def _reads(kind: type) -> dict[str, Read]:
     for code in _forward_code(kind):
         if "weight" not in code.co_names:
             continue
-        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-        names = [step.argval if step.opname in ("LOAD_ATTR", "LOAD_METHOD") else None for step in steps]
+        names = _attribute_loads(code)
         for owner, attribute, then in zip(names, names[1:], names[2:], strict=False):
             if owner and attribute == "weight" and then != "device":
                 allows_for_bytes = "int8" in code.co_names and then in ("dtype", None) and _only_dtype(names, owner)
@@ -60,6 +66,25 @@ def _only_dtype(names: list[str | None], owner: str) -> bool:
     return "dtype" in after and len(after) - after.count("dtype") <= 1
 
 
+@functools.cache
+def _dtype_sources(kind: type) -> set[str]:
+    """The attribute names x for which any method holds `next(self.x.parameters()).dtype` or its like."""
+    functions = [
+        inspect.unwrap(each) for base in kind.__mro__ for each in vars(base).values() if inspect.isfunction(each)
+    ]
+    codes = [
+        each.__code__
+        for each in functions
+        if inspect.isfunction(each) and {"parameters", "dtype"} <= set(each.__code__.co_names)
+    ]
+    return {
+        owner
+        for names in map(_attribute_loads, codes)
+        for owner, then in pairwise(names)
+        if owner and then == "parameters"
+    }
+
+
 def weight_reads(model: nn.Module) -> dict[nn.Module, tuple[Read, str]]:
     """For each module whose weight is read: how, and by what class."""
     found: dict[nn.Module, tuple[Read, str]] = {}
@@ -70,4 +95,7 @@ def weight_reads(model: nn.Module) -> dict[nn.Module, tuple[Read, str]]:
             read = reads.get(name.rpartition(".")[2])
             if read and (read == "values" or module not in found):
                 found[module] = read, kind.__name__
+        for child in filter(None, map(parent._modules.get, _dtype_sources(kind))):
+            for first in islice((each for each in child.modules() if list(each.parameters(recurse=False))), 1):
+                found[first] = "values", kind.__name__
     return found

@@ -1,12 +1,15 @@
 """Importance weighting and SmoothQuant."""
 
+import contextlib
+
+import peft
 import pytest
 import tiny
 import torch
 from tiny import assert_fused, assert_same_state, error, result, snapshot
 from torch import nn
 
-from ipex_lowbit import AutoModelForCausalLM, LowBitConfig, optimize_model
+from ipex_lowbit import AutoModelForCausalLM, FallbackWarning, LowBitConfig, optimize_model
 from ipex_lowbit.calibration import plan_smoothing
 from ipex_lowbit.calibration.statistics import gather
 
@@ -40,11 +43,9 @@ def test_smoothing_alone_changes_no_output(family):
     expected = result(model, given)
     linears = [each for name, each in model.named_modules() if "layers." in name and type(each) is nn.Linear]
     plan = plan_smoothing(model, gather(model, dict.fromkeys(linears, True), data(family)), LowBitConfig("w8a8"))
-    assert any(error(value, parameter) > 0.05 for parameter, value in plan.norm_updates)
+    assert any(factors.max() > 1.2 for factors in plan.column_factors.values())
     for linear in linears:
         linear.weight.copy_(plan.prepare(linear, linear.weight)[0])
-    for parameter, value in plan.norm_updates:
-        parameter.copy_(value)
     for linear, _, scale in plan.buffers:
         linear.register_forward_pre_hook(lambda module, args, scale=scale: args[0] * scale)
     assert error(result(model, given), expected) < 1e-5
@@ -73,12 +74,21 @@ def test_smoothing_tames_outliers(family, static, backend):
     assert_fused(smooth, backend)
 
 
-def test_a_norm_is_not_folded_past_a_reader_in_another_format():
-    model = optimize_model(with_outliers("phi"), "w8a8", overrides={"fc1": "fp16"}, calibration=data("phi"))
-    assert torch.equal(
-        model.model.layers[0].input_layernorm.weight, with_outliers("phi").model.layers[0].input_layernorm.weight
+def test_phi_smooths_both_branches_alike():
+    layer = optimize_model(with_outliers("phi"), "w8a8", calibration=data("phi")).model.layers[0]
+    assert layer.mlp.fc1.input_scale.min() < 0.2 and torch.equal(
+        layer.mlp.fc1.input_scale, layer.self_attn.k_proj.input_scale
     )
-    assert error(result(tiny.oracle(model), tiny.text()), result(with_outliers("phi"), tiny.text())) < 0.03
+
+
+def test_an_adapter_sees_unsmoothed_inputs():
+    outputs = []
+    for model in (with_outliers("llama"), optimize_model(with_outliers("llama"), "w8a8", calibration=data("llama"))):
+        torch.manual_seed(0)
+        adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)).eval()
+        with pytest.warns(FallbackWarning) if outputs else contextlib.nullcontext(), torch.no_grad():
+            outputs.append(result(adapted, tiny.text()))
+    assert error(*outputs) < 0.1 * error(outputs[0], result(with_outliers("llama"), tiny.text()))
 
 
 @pytest.mark.parametrize("name", ["sym_int4", "asym_int4", "nf4", "sym_int5"])

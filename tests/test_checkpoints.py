@@ -127,6 +127,21 @@ def test_low_memory_init(tmp_path):
     assert_fused(empty)
 
 
+def test_from_pretrained_under_low_memory_init(folder):
+    with low_memory_init():
+        empty = AutoModelForCausalLM.from_pretrained(folder)
+    assert torch.equal(
+        result(load_low_bit(empty, folder), tiny.text()), result(AutoModelForCausalLM.load_low_bit(folder), tiny.text())
+    )
+
+
+def test_a_model_that_was_cast_first_and_edited_later(tmp_path):
+    model = optimize_model(tiny.build("llama-biased").bfloat16())
+    model.lm_head = nn.Linear(72, tiny.VOCABULARY, False).bfloat16().requires_grad_(False)
+    model.save_low_bit(tmp_path)
+    assert torch.equal(result(AutoModelForCausalLM.load_low_bit(tmp_path), tiny.text()), result(model, tiny.text()))
+
+
 def test_a_bare_module(tmp_path):
     def build(width=40):
         model = nn.Sequential(nn.Embedding(30, 40), nn.Linear(40, width), nn.BatchNorm1d(width), nn.Linear(40, 30))

@@ -90,6 +90,24 @@ def test_an_unmerged_lora_adapter_takes_effect(kv_cache):
     assert kv_cache == "fp32" or layer.codec.name == kv_cache
 
 
+def test_optimizing_a_model_that_has_an_adapter():
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(tiny.build("llama"), config).eval().requires_grad_(False)
+    expected = result(model, tiny.text())
+    with pytest.warns(FallbackWarning):
+        assert error(result(optimize_model(model, "fp16"), tiny.text()), expected) < 5e-3
+    assert set(explain(model).left_float.values()) == {"it is an adapter"}
+
+
+def test_a_changed_setting_shows():
+    pair = exact("llama")
+    for model in pair:
+        result(model, tiny.text())
+        model.model.layers[1].self_attn.scaling *= 3
+    assert error(*(result(model, tiny.text()) for model in pair)) < 2e-5
+    assert_fused(pair[0])
+
+
 def test_odd_arguments_never_reach_native_code():
     model, stock = exact("llama")
     x, (cos, sin) = tiny.pixels(2, 5, 72), tiny.pixels(2, 1, 5, 32)

@@ -1,6 +1,7 @@
 """optimize_model, the Auto classes, explain and dequantize."""
 
 import copy
+import functools
 import io
 import subprocess
 import sys
@@ -132,6 +133,35 @@ def test_second_calls():
             optimize_model(model, **other)
     assert optimize_model(model, kv_cache="fp8")(**tiny.text()).cache.layers[0].codec.name == "fp8_e4m3"
     assert_same_state(model, before)
+
+
+def test_a_second_call_keeps_what_it_leaves_out():
+    model = optimize_model(tiny.build("llama-biased"), optimize_llm=False, modules_to_not_convert=["lm_head"])
+    before = snapshot(model)
+    with pytest.raises(ValueError, match="down_proj is packed already"):
+        optimize_model(model, modules_to_not_convert=["down_proj"])
+    assert explain(optimize_model(model, kv_cache="fp32")).fused_blocks == 0
+    assert_fused(optimize_model(model))
+    assert_same_state(model, before)
+
+
+def test_a_mismatched_head_is_transformers_to_judge(tmp_path):
+    transformers.LlamaForSequenceClassification(tiny.DECODERS["llama"]()).save_pretrained(tmp_path)
+    load = functools.partial(
+        ipex_lowbit.AutoModelForSequenceClassification.from_pretrained, tmp_path, num_labels=5, load_in_4bit=True
+    )
+    assert load(ignore_mismatched_sizes=True)(**tiny.text()).logits.shape == (3, 5)
+    with pytest.raises(RuntimeError, match="ignore_mismatched_sizes"):
+        load()
+
+
+def test_a_buffer_that_takes_its_dtype_from_a_linear(tmp_path):
+    model = tiny.stir(
+        transformers.Swinv2Model(transformers.Swinv2Config(image_size=28, embed_dim=32, depths=[1], num_heads=[2]))
+    )
+    model.save_pretrained(tmp_path)
+    loaded, images = ipex_lowbit.AutoModel.from_pretrained(tmp_path, load_in_low_bit="fp16"), tiny.pixels(1, 3, 28, 28)
+    assert error(loaded(images).last_hidden_state, model(images).last_hidden_state) < 5e-3
 
 
 def test_a_twin_from_the_same_config_stays_stock():

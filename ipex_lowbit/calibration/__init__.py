@@ -4,18 +4,18 @@ import contextlib
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..config import LowBitConfig
 from ..errors import FallbackWarning, Unsupported
-from ..models import Norm, describe
+from ..models import describe
 from ..nn.convert import as_matrix
 from ..nn.fused import described_layers
 from ..selection import Target
-from .smoothing import choose_divisors, folded
+from .smoothing import choose_divisors
 from .statistics import Statistics, gather
 
 
@@ -25,7 +25,6 @@ class Calibration:
 
     importance: dict[nn.Module, Tensor] = field(default_factory=dict)
     column_factors: dict[nn.Module, Tensor] = field(default_factory=dict)
-    norm_updates: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     buffers: list[tuple[nn.Module, str, Tensor]] = field(default_factory=list)
 
     def prepare(self, module: nn.Module, matrix: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -35,55 +34,35 @@ class Calibration:
 
     def apply(self) -> None:
         """Once the modules are packed."""
-        for parameter, value in self.norm_updates:
-            parameter.data = value.to(parameter)
         for module, name, value in self.buffers:
             module.get_buffer(name).copy_(value)
 
 
-class _Readers(NamedTuple):
-    """Linears with one input, their roles, and the norm that makes it."""
-
-    roles: dict[Any, str | None]
-    norm: Norm | None = None
-
-
-def _groups(model: nn.Module, modules: list[nn.Module]) -> Iterator[_Readers]:
-    alone = dict.fromkeys(modules)
+def _groups(model: nn.Module, modules: list[nn.Module]) -> Iterator[dict[Any, str | None]]:
+    """The modules that read one input, with their roles. A parallel block's one norm feeds both of its branches."""
+    alone: dict[Any, None] = dict.fromkeys(modules)
     for _, layer in described_layers(model):
         with contextlib.suppress(Unsupported):
             block = describe(layer)
             qkv, out, up, down = (dict.fromkeys(linears, role) for role, linears in block.roles.items())
-            groups = [_Readers({**out}), _Readers({**down})]
-            if block.attention.op.source == "cross":
-                groups.append(_Readers({linear: qkv.pop(linear) for linear in block.attention.op.qkv[1:]}))
-            if block.parallel:
-                groups.append(_Readers({**qkv, **up}, block.attention.pre_norm))
-            else:
-                groups += [_Readers({**qkv}, block.attention.pre_norm), _Readers({**up}, block.mlp.pre_norm)]
-            for group in groups:
-                roles = {linear: role for linear, role in group.roles.items() if alone.pop(linear, True) is None}
-                # A fold changes what the norm gives to every reader, so each of them has to make up for it.
-                foldable = len(roles) == len(group.roles) and group.norm is not None and group.norm.weight is not None
-                if roles:
-                    yield _Readers(roles, group.norm if foldable else None)
-    yield from (_Readers({module: None}) for module in alone)
+            image_readers = block.attention.op.qkv[1:] if block.attention.op.source == "cross" else ()
+            cross = {linear: qkv.pop(linear) for linear in image_readers}
+            for group in (cross, out, down, *((qkv | up,) if block.parallel else (qkv, up))):
+                if members := [linear for linear in group if alone.pop(linear, True) is None]:
+                    yield {linear: group[linear] for linear in members}
+    yield from ({module: None} for module in alone)
 
 
 def plan_smoothing(model: nn.Module, statistics: dict[nn.Module, Statistics], config: LowBitConfig) -> Calibration:
+    """The divisors go to the linears, and never into a norm's weights: an adapter added later reads that norm too."""
     plan = Calibration()
-    for roles, norm in _groups(model, list(statistics)):
+    for roles in _groups(model, list(statistics)):
         seen = statistics[next(iter(roles))]
         static = [linear for linear, role in roles.items() if role in config.static_activations]
-        divisors = choose_divisors(
-            seen, [as_matrix(each, each.weight) for each in roles], config.smooth_alpha, bool(static)
-        )
-        if norm is None:
-            plan.buffers += [(linear, "input_scale", 1 / divisors) for linear in roles]
-        else:
-            divisors, updates = folded(norm, divisors)
-            plan.norm_updates += updates
+        matrices = [as_matrix(linear, linear.weight) for linear in roles]
+        divisors = choose_divisors(seen, matrices, config.smooth_alpha, bool(static))
         plan.column_factors.update(dict.fromkeys(roles, divisors))
+        plan.buffers += [(linear, "input_scale", 1 / divisors) for linear in roles]
         plan.buffers += [(linear, "static_scale", (seen.largest / divisors).max() / 127) for linear in static]
     if config.static_activations and not any(name == "static_scale" for _, name, _ in plan.buffers):
         raise ValueError("static_activations names roles in fused blocks, and the calibration data reached none.")

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from ..backends.torch.linear import round_tokens
-from ..models import Norm
 from .statistics import Statistics
 
 _ROWS_TRIED = 256
@@ -34,15 +33,3 @@ def choose_divisors(statistics: Statistics, matrices: list[Tensor], alpha: float
         _rounding_error(statistics.sample, weights, each, largest if static else None) for each in (divisors, ones)
     )
     return divisors if smooth < plain else ones
-
-
-def folded(norm: Norm, divisors: Tensor) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
-    """The divisors that the norm's dtype can express, and the (parameter, new value) pairs that apply them."""
-    assert norm.weight is not None
-    gain = norm.weight.detach().float().cpu() + norm.offset
-    weight = (gain / divisors - norm.offset).to(norm.weight.dtype)
-    exact = gain / (weight.float() + norm.offset)
-    usable = exact.isfinite() & (exact > 0)
-    divisors = torch.where(usable, exact, 1)
-    updates = [(norm.weight, torch.where(usable, weight, norm.weight.detach().cpu()))]
-    return divisors, updates if norm.bias is None else [*updates, (norm.bias, norm.bias.detach().cpu() / divisors)]

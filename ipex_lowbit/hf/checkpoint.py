@@ -69,7 +69,7 @@ def _expected_shapes(model: nn.Module, config: LowBitConfig) -> dict[str, tuple[
 
 def load_low_bit(model: Model, folder: str | os.PathLike[str]) -> Model:
     """Fills a model, best built under `low_memory_init`, from a folder that `save_low_bit` wrote, and optimizes it."""
-    if not isinstance(model, nn.Module) or config_of(model):
+    if not isinstance(model, nn.Module) or (config_of(model) and not all(each.is_meta for each in model.parameters())):
         raise ValueError("load_low_bit takes a freshly built torch.nn.Module, and then a folder.")
     path = Path(whole_folder(folder))
     model_config = _read_json(path / "config.json")

@@ -1,7 +1,8 @@
 """Every name of transformers and accelerate that is private or may move. tests/test_internals.py checks them."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from accelerate import dispatch_model
@@ -104,6 +105,16 @@ def run_cpu_layers_on_cpu(model: Any) -> None:
     if "cpu" in devices and len(devices) > 1:
         remove_hook_from_module(model, recurse=True)
         dispatch_model(model, model.hf_device_map, main_device="cpu", skip_keys=model._skip_keys_device_placement)
+
+
+@contextmanager
+def saving_every_tensor(model: Any) -> Iterator[None]:
+    """Some models leave out tables that only `from_pretrained` knows how to make again."""
+    left_out, model._keys_to_ignore_on_save = model._keys_to_ignore_on_save, set()
+    try:
+        yield
+    finally:
+        model._keys_to_ignore_on_save = left_out
 
 
 def own_configs(model: nn.Module) -> None:

@@ -46,7 +46,8 @@ class _Packing(internals.ConversionOps):
     def _pack(self, key: str, tensor: Tensor) -> Tensor:
         target = self.by_key[key]
         if tensor.shape != self.shapes[key]:
-            stored.refuse_misfits((), [(key, tensor.shape, self.shapes[key])])
+            del self.by_key[key]  # transformers refuses it, or starts afresh under `ignore_mismatched_sizes`.
+            return tensor
         packed = pack(target, as_matrix(target.modules[key.removesuffix(".weight")], tensor))
         self.files.release(tensor)
         return packed
@@ -117,7 +118,7 @@ class LowBitQuantizer(internals.HfQuantizer):
                 if not key.startswith(f"{model.base_model_prefix}.")
                 and not isinstance(model.get_submodule(key.rpartition(".")[0]), PackedModule)
             }
-        return missing - filled - set(getattr(model, "_keys_to_ignore_on_save", None) or ())
+        return missing - filled
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
         return self._packing is not None and param_name in self._packing.by_key

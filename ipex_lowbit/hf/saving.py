@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..config import LowBitConfig
+from .internals import saving_every_tensor
 from .stored import PREVIOUS
 
 _STAGING = ".ipex_lowbit_saving"
@@ -95,6 +97,20 @@ def replacing(folder: str | os.PathLike[str]) -> Iterator[Path]:
         shutil.rmtree(staging, ignore_errors=True)
 
 
+def record_contents(model: nn.Module, config: LowBitConfig) -> None:
+    """Lists the packed modules and the ties in the config."""
+    config.modules = {}
+    holders = defaultdict(list)
+    for name, module in model.named_modules(remove_duplicate=False):
+        if hasattr(module, "format_name"):
+            config.modules.setdefault(str(module.format_name), []).append(name)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        owner: Any = model.get_submodule(name.rpartition(".")[0])
+        packed = name.rpartition(".")[2] == "weight" and hasattr(owner, "tied_with")
+        holders[id(owner.tied_with if packed else parameter)].append(name)
+    config.tied = [names for names in holders.values() if len(names) > 1]
+
+
 def _state(model: nn.Module, config: LowBitConfig) -> dict[str, Tensor]:
     """The state dict in host memory, with tied tensors one again where devices had parted them."""
     state = {name: value.cpu() if isinstance(value, Tensor) else value for name, value in model.state_dict().items()}
@@ -105,11 +121,14 @@ def _state(model: nn.Module, config: LowBitConfig) -> dict[str, Tensor]:
 
 def write(model: Any, folder: Path, **options: Any) -> None:
     config: LowBitConfig = model.low_bit_config
+    if not config.cpu_embedding:  # Which hides a tie for as long as it lasts.
+        record_contents(model, config)
     state = _state(model, config)
     if isinstance(model, PreTrainedModel):
         model.hf_quantizer.state_to_save = options.pop("state_dict", None) or state
         try:
-            type(model).save_pretrained(model, folder, **options)
+            with saving_every_tensor(model):
+                type(model).save_pretrained(model, folder, **options)
         finally:
             model.hf_quantizer.state_to_save = None
         return

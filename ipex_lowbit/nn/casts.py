@@ -37,10 +37,18 @@ def _apply_sparing_frequencies(module: Any, convert: Conversion, recurse: bool =
     return type(module)._apply(module, sparing(convert, _frequencies(module)), recurse)
 
 
+def _recompute_frequencies(module: Any) -> None:
+    """For a model that was cast before it was optimized. A reload would make them afresh too."""
+    if hasattr(module, "rope_type") and any(tensor.dtype != torch.float32 for tensor in _frequencies(module)):
+        for name, fresh in type(module)(module.config).named_buffers(recurse=False):
+            module._buffers[name] = fresh.to(module._buffers[name].device)
+
+
 def protect_rope(model: nn.Module, wanted: bool = True) -> None:
     """In 16 bits, RoPE's frequencies would turn far positions by the wrong angle."""
     for module in model.modules():
         if wanted and _frequencies(module):
+            _recompute_frequencies(module)
             vars(module)["_apply"] = partial(_apply_sparing_frequencies, module)
         elif _frequencies(module):
             vars(module).pop("_apply", None)

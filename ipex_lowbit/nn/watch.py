@@ -59,6 +59,10 @@ class Watch:
         slots = [(table, name) for table, name in slots if not _packed_on_device(table[name])]
         self.tensors = [table[name] for table, name in slots if isinstance(table[name], Tensor)]
         slots += [(vars(part), "forward") for part in self.parts.values()]
+        # Settings such as `scaling`, `eps` and `layer_idx`.
+        slots += [
+            (vars(each), name) for each in modules for name, value in vars(each).items() if type(value) in (int, float)
+        ]
         configs = {id(part.config): part.config for part in modules if hasattr(part, "config")}
         slots += [
             (vars(config), internals.ATTENTION_SETTING) for config in configs.values() if hasattr(config, "__dict__")
@@ -68,7 +72,7 @@ class Watch:
         # Only native code keeps addresses. The aliases stop an address from being reused while it is compared.
         self.addressed = [tensor for tensor in self.tensors if tensor.is_cpu and type(tensor) in (Tensor, nn.Parameter)]
         self.aliases = [tensor.detach() for tensor in self.addressed]
-        self.addresses = list(map(Tensor.data_ptr, self.addressed))
+        self.layout = self._layout()
         self.hooks = _GLOBAL_HOOKS + [
             table for part in self.parts.values() for table in (part._forward_hooks, part._forward_pre_hooks)
         ]
@@ -78,10 +82,11 @@ class Watch:
             for name in _DROPOUT_SETTINGS
         )
 
+    def _layout(self) -> list[Any]:
+        return [*map(Tensor.data_ptr, self.addressed), *map(Tensor.stride, self.addressed)]
+
     def unchanged(self) -> bool:
-        return all(map(is_, map(dict.get, self.tables, self.names), self.values)) and self.addresses == list(
-            map(Tensor.data_ptr, self.addressed)
-        )
+        return all(map(is_, map(dict.get, self.tables, self.names), self.values)) and self.layout == self._layout()
 
     def replaced_forward(self) -> str | None:
         """What the fused block would skip for as long as the layer stays as it is."""

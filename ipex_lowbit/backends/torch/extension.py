@@ -66,7 +66,7 @@ def normalize(norm: Norm, x: Tensor) -> Tensor:
         and (norm.bias is None) == (norm.kind == "rms")
     )
     if (
-        functional()
+        _serves(x.device)
         and usual
         and x.ndim == 3
         and trusted(f"The extension's {norm.kind} norm in {x.dtype}", x.device, compare)
