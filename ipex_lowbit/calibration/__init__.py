@@ -40,7 +40,7 @@ class Calibration:
 
 def _groups(model: nn.Module, modules: list[nn.Module]) -> Iterator[dict[Any, str | None]]:
     """The modules that read one input, with their roles. A parallel block's one norm feeds both of its branches."""
-    alone: dict[Any, None] = dict.fromkeys(modules)
+    alone = dict.fromkeys(modules)
     for _, layer in described_layers(model):
         with contextlib.suppress(Unsupported):
             block = describe(layer)
@@ -50,7 +50,8 @@ def _groups(model: nn.Module, modules: list[nn.Module]) -> Iterator[dict[Any, st
             for group in (cross, out, down, *((qkv | up,) if block.parallel else (qkv, up))):
                 if members := [linear for linear in group if alone.pop(linear, True) is None]:
                     yield {linear: group[linear] for linear in members}
-    yield from ({module: None} for module in alone)
+    for module in alone:
+        yield {module: None}
 
 
 def plan_smoothing(model: nn.Module, statistics: dict[nn.Module, Statistics], config: LowBitConfig) -> Calibration:
