@@ -25,52 +25,64 @@ class Team {
  public:
   template <class Body>
   static void run(int threads, Body body) {
-    Progress progress;
+    Progress progress(threads);
     on_threads(threads, [&](int rank) {
-      Team team(progress, rank, threads);
+      Team team(progress, rank);
       body(team);
     });
   }
 
   int rank() const { return rank_; }
 
-  // Runs task(0..count-1) across the team. Threads claim shrinking runs of neighbouring tasks: long runs keep
-  // memory streaming, and short ones at the end even out fast and slow cores.
+  // Runs task(0..count-1) across the team. Each thread has a run of neighbouring tasks, which keeps memory
+  // streaming. Done with its own, it takes half of what another has left, which evens out fast and slow
+  // cores.
   template <class Task>
   void each(i64 count, Task task) {
-    const i64 end = base_ + count;
-    i64 finished = 0;
-    for (i64 at = progress_.claimed.load(std::memory_order_relaxed); at < end;) {
-      const i64 run = greater(1, (end - at) / (2 * size_ - 1));
-      if (!progress_.claimed.compare_exchange_weak(at, at + run, std::memory_order_relaxed)) continue;
-      for (i64 index = at; index < at + run; ++index) task(index - base_);
-      finished += run;
-      at += run;
-    }
-    if (finished) progress_.done.fetch_add(finished, std::memory_order_release);
-    for (int spins = 0; progress_.done.load(std::memory_order_acquire) < end;) {
-      if (spins < kSpinsBeforeYield) {
-        ++spins;
-        spin_once();
-      } else {
-        yield_thread();
+    const i64 end = base_ + count, shares = progress_.shares;
+    for (i64 turn = 0, spins = 0; progress_.done.load(std::memory_order_acquire) < end; ++turn) {
+      if (turn >= shares) {
+        ++spins < kSpinsBeforeYield ? spin_once() : yield_thread();
+        continue;
       }
+      const i64 share = (rank_ + turn) % shares;
+      const i64 first = base_ + ceil_div(share * count, shares),
+                last = base_ + ceil_div((share + 1) * count, shares);
+      if (first == last) continue;
+      std::atomic<i64>& claimed = progress_.claimed[share].value;
+      i64 finished = 0;
+      for (i64 seen = claimed.load(std::memory_order_relaxed); seen < last;) {
+        const i64 at = greater(seen, first), run = greater(1, (last - at) / (turn ? 2 : 4));
+        if (!claimed.compare_exchange_weak(seen, at + run, std::memory_order_relaxed)) continue;
+        for (i64 index = at; index < at + run; ++index) task(index - base_);
+        finished += run;
+        seen = at + run;
+      }
+      if (finished) progress_.done.fetch_add(finished, std::memory_order_release);
     }
     base_ = end;
   }
 
  private:
-  static constexpr int kSpinsBeforeYield = 4096;
+  static constexpr int kSpinsBeforeYield = 4096, kMostShares = 64;
 
+  // Tasks are numbered on from stage to stage, so no counter is ever reset.
   struct Progress {
-    alignas(64) std::atomic<i64> claimed{0};
+    struct alignas(64) Counter {
+      std::atomic<i64> value;
+    };
+    explicit Progress(int threads) : shares(greater(1, lesser(threads, kMostShares))) {
+      for (i64 share = 0; share < shares; ++share) claimed[share].value.store(0, std::memory_order_relaxed);
+    }
+    const i64 shares;
     alignas(64) std::atomic<i64> done{0};
+    Counter claimed[kMostShares];
   };
 
-  Team(Progress& progress, int rank, int size) : progress_(progress), rank_(rank), size_(size) {}
+  Team(Progress& progress, int rank) : progress_(progress), rank_(rank) {}
 
   Progress& progress_;
-  int rank_, size_;
+  int rank_;
   i64 base_ = 0;
 };
 

@@ -92,7 +92,7 @@ def test_a_token_depends_on_neither_its_neighbours_nor_the_threads(level, name):
     whole = linear(x)
     assert not whole[7:9].isfinite().any()
     try:
-        for count in (1, 3):
+        for count in (1, 3, 67):
             torch.set_num_threads(count)
             for size in (1, 5):
                 torch.testing.assert_close(

@@ -19,6 +19,12 @@ struct RoundedBlock {
   };
 };
 
+// Where products of full bytes saturate, a token's block is followed by a second one of flips, and its own
+// codes are magnitudes. A weight's code XOR 0x80 is its value w, and XOR 0x7f is -w - 1: so the flip moves
+// the activation's sign onto the weight, and `offset`, the negative activations' magnitudes, cancels the -1.
+template <class Codec>
+constexpr bool kFlipped = kBytesSaturate && Codec::kMaxCode > 128;
+
 class Input {
  public:
   enum Kind { kFloats, kPerBlock, kPerToken };
@@ -30,6 +36,7 @@ class Input {
       if constexpr (Codec::kInteger) {
         kind_ = Codec::kRowScale ? kPerToken : kPerBlock;
         zero_ = Codec::kZero;
+        flipped_ = kFlipped<Codec>;
       }
     });
   }
@@ -41,7 +48,7 @@ class Input {
     if (kind_ == kFloats) {
       floats_ = arena.take<float>(tokens * stride_);
     } else if (tokens) {
-      rounded_ = arena.take<RoundedBlock>(round_up(tokens, tile_) * blocks_);
+      rounded_ = arena.take<RoundedBlock>(round_up(tokens, tile_) * blocks_ * span());
     }
   }
 
@@ -50,7 +57,10 @@ class Input {
   i64 stride() const { return stride_; }
   float* row(i64 token) const { return floats_ + token * stride_; }
   // The tokens of a tile are interleaved block by block, so that a tile reads one stream.
-  RoundedBlock* blocks(i64 token) const { return rounded_ + token / tile_ * tile_ * blocks_ + token % tile_; }
+  RoundedBlock* blocks(i64 token) const {
+    return rounded_ + (token / tile_ * tile_ * blocks_ + token % tile_) * span();
+  }
+  i64 block_stride() const { return tile_ * span(); }
 
   bool serves(const Input& other) const {
     if (kind_ != other.kind_ || zero_ != other.zero_) return false;
@@ -78,6 +88,9 @@ class Input {
     RoundedBlock* blocks;
   };
 
+  LB_INLINE bool flipped() const { return kBytesSaturate && flipped_; }
+  LB_INLINE i64 span() const { return flipped() ? 2 : 1; }
+
   LB_INLINE Row row_of(i64 token) const {
     return kind_ == kFloats ? Row{row(token), nullptr} : Row{nullptr, blocks(token)};
   }
@@ -89,8 +102,8 @@ class Input {
       return;
     }
     const float scale = max_of(max(abs(low), abs(high))) * (1 / 127.f), gain = inverse(scale);
-    RoundedBlock& out = row.blocks[block * tile_];
-    describe(out, scale, sum_of(write_codes(out, low * gain, high * gain)));
+    RoundedBlock* out = row.blocks + block * block_stride();
+    describe(*out, scale, sum_of(write_codes(out, low * gain, high * gain)));
   }
 
   // The first block describes the whole token.
@@ -108,16 +121,20 @@ class Input {
     RoundedBlock* out = blocks(token);
     F sums = zeros();
     for (i64 i = 0; i < cols; i += kBlockCols)
-      sums = sums + write_codes(out[i / kBlockCols * tile_], clamp(smoothed(i) * gain, -127, 127),
+      sums = sums + write_codes(out + i / kBlockCols * block_stride(), clamp(smoothed(i) * gain, -127, 127),
                                 clamp(smoothed(i + kLanes) * gain, -127, 127));
     describe(*out, scale, sum_of(sums));
   }
 
-  static LB_INLINE F write_codes(RoundedBlock& out, F low, F high) {
-    low = round(low), high = round(high);
-    store_i8(out.codes, truncate(low));
-    store_i8(out.codes + kLanes, truncate(high));
-    return low + high;
+  // Returns the codes that count towards the offset.
+  LB_INLINE F write_codes(RoundedBlock* out, F low, F high) const {
+    auto write = [&](int at, F codes) LB_LAMBDA {
+      store_i8(out->codes + at, truncate(flipped() ? abs(codes) : codes));
+      if (!flipped()) return codes;
+      store_i8(out[1].codes + at, truncate(if_less(codes, zeros(), splat(127), splat(-128))));
+      return min(zeros(), codes);
+    };
+    return write(0, round(low)) + write(kLanes, round(high));
   }
 
   // A NaN or an infinity among the inputs makes `sum` NaN. It goes into the scale, and so reaches the output.
@@ -125,7 +142,7 @@ class Input {
     const bool finite = sum == sum;
     out.scale = finite ? scale : sum;
     if (zero_) {
-      out.offset = finite ? -zero_ * std::int32_t(sum) : 0;
+      out.offset = finite ? -(flipped() ? 1 : zero_) * std::int32_t(sum) : 0;
     } else {
       out.sum = scale * sum;
     }
@@ -134,6 +151,7 @@ class Input {
   const Linear* linear_ = nullptr;
   Kind kind_ = kFloats;
   int zero_ = 0;
+  bool flipped_ = false;
   i64 blocks_ = 0, tile_ = 1, stride_ = 0;
   float* floats_ = nullptr;
   RoundedBlock* rounded_ = nullptr;

@@ -14,15 +14,15 @@ inline void consume(I value) {
 }
 
 inline double read_rate(const void* data, i64 bytes, int threads) {
-  constexpr int kStreams = 4;
-  const i64 share = bytes / threads / kStreams / 64 * 64;
+  constexpr int kParts = 4;
+  const i64 share = bytes / threads / kParts / 64 * 64;
   const double start = seconds_now();
   Team::run(threads, [&](Team& team) {
     team.each(threads, [&](i64 part) {
-      const u8* own = static_cast<const u8*>(data) + part * kStreams * share;
+      const u8* own = static_cast<const u8*>(data) + part * kParts * share;
       I sum = splat_int(0);
       for (i64 at = 0; at < share; at += 64) {
-        unroll<kStreams>([&](auto stream) LB_LAMBDA {
+        unroll<kParts>([&](auto stream) LB_LAMBDA {
           prefetch(own, stream * share + at + 1024);
           sum = sum + load_int(own + stream * share + at);
         });
@@ -30,7 +30,7 @@ inline double read_rate(const void* data, i64 bytes, int threads) {
       consume(sum);
     });
   });
-  return double(share * kStreams * threads) / (seconds_now() - start);
+  return double(share * kParts * threads) / (seconds_now() - start);
 }
 
 // The bare multiply-adds of the 4-bit matmul, with no loads, scales or conversions.

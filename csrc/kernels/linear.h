@@ -1,7 +1,7 @@
 // Whole matmuls, shared out over a team strip by strip.
 #pragma once
 
-#include "matmul.h"
+#include "one_token.h"
 
 namespace lb {
 namespace {
@@ -23,7 +23,7 @@ class Multiplier {
   Multiplier(Arena& arena, int threads, i64 tokens, i64 widest_input)
       : slot_size_(tokens * kStrip),
         sums_(arena, threads, kSlots * slot_size_ * i64(sizeof(float))),
-        expanded_(arena, threads, expanded_bytes(widest_input, tokens)) {}
+        expanded_(arena, threads, expanded_bytes(widest_input)) {}
 
   // [tokens][32] outputs of one reader, which last until this thread uses the slot again.
   float* strip(Team& team, const Readers& readers, int index, i64 first_row, i64 tokens, int slot = 0) const {
@@ -33,17 +33,25 @@ class Multiplier {
     return sums;
   }
 
-  // The outputs of the first `count` readers side by side, in rows of `stride` numbers.
-  void project(Team& team, const Readers& readers, int count, i64 tokens, Array out, i64 stride) const {
-    i64 strips = 0;
-    for (int i = 0; i < count; ++i) strips += strips_in(readers.linear(i).rows);
-    team.each(strips, [&](i64 task) {
-      int index = 0;
+  // The outputs of `count` readers from `first_reader` on, side by side in rows of `stride` numbers.
+  void project(Team& team, const Readers& readers, int count, i64 tokens, Array out, i64 stride,
+               int first_reader = 0) const {
+    auto streamed = [&](int index) { return tokens == 1 && readers.linear(index).format != kDense; };
+    auto tasks_of = [&](int index) {
+      const i64 rows = readers.linear(index).rows;
+      return streamed(index) ? one_token_tasks(rows) : strips_in(rows);
+    };
+    i64 tasks = 0;
+    for (int i = 0; i < count; ++i) tasks += tasks_of(first_reader + i);
+    team.each(tasks, [&](i64 task) {
+      int index = first_reader;
       i64 column = 0;
-      for (; task >= strips_in(readers.linear(index).rows); ++index) {
-        task -= strips_in(readers.linear(index).rows);
+      for (; task >= tasks_of(index); ++index) {
+        task -= tasks_of(index);
         column += readers.linear(index).rows;
       }
+      if (streamed(index))
+        return multiply_one_token(readers.linear(index), task, readers.input(index), advance(out, column));
       const i64 first = task * kStrip, rows = readers.linear(index).rows;
       const float* sums = strip(team, readers, index, first, tokens);
       for (i64 token = 0; token < tokens; ++token, sums += kStrip) {

@@ -21,86 +21,82 @@ template <class Codec>
 constexpr bool kDecodesInTile = !Codec::kInteger || std::is_same_v<Codec, Uniform<4, false>> ||
                                 std::is_same_v<Codec, Uniform<8, false>> || std::is_same_v<Codec, W8A8>;
 
-// A range of memory that a tile prefetches while it computes: `step` bytes with each block.
+// A range of memory that a tile prefetches while it computes: `step` bytes with each block. A tile calls
+// `at_block` once per block, and `at_group` with each eighth of each panel's block.
 struct Ahead {
   const u8* data;
   i64 step;
-  LB_INLINE void fetch(i64 block) const {
+  LB_INLINE void at_block(i64 block) const {
     for (i64 line = 0; line < step; line += 64) prefetch(data, block * step + line);
   }
-};
-
-// One token does so little with each weight that memory sets the pace. It is fastest as a single stream,
-// fetched a fixed distance ahead of the panel in hand.
-template <int kStep>
-struct Stream {
-  static constexpr i64 kDistance = 5120;
-  const u8* panel;
-  bool once;
-
-  explicit Stream(const u8* start) : panel(start), once(prefetch_once_is_fast()) {}
-  void begin() const {
-    for (i64 at = 0; at < kDistance; at += 64) line(at);
-  }
-  LB_INLINE void fetch(i64 block) const {
-    unroll<ceil_div(kStep, 64)>([&](auto i) LB_LAMBDA { line(kDistance + block * kStep + 64 * i); });
-  }
-  LB_INLINE void line(i64 at) const { once ? prefetch_once(panel, at) : prefetch(panel, at); }
+  LB_INLINE void at_group(const u8*, int) const {}
 };
 
 template <class Codec, int kTokens, int kPanels, class Fetcher>
 LB_NOINLINE void integer_tile(const u8* weights, i64 panel_stride, i64 blocks, const RoundedBlock* x,
                               i64 x_stride, float* out, Fetcher ahead) {
+  constexpr int kSpan = kFlipped<Codec> ? 2 : 1;
   F sums[kTokens][kPanels];
   Dot<Codec::kMaxCode> dots[kTokens][kPanels];
   auto each_sum = [&](auto body) LB_LAMBDA {
     unroll<kTokens>([&](auto t) LB_LAMBDA { unroll<kPanels>([&](auto p) LB_LAMBDA { body(t, p); }); });
   };
-  auto start = [&](auto t, auto p) LB_LAMBDA { dots[t][p].start(Codec::kHasMinimum ? 0 : x[t].offset); };
+  auto start = [&](auto t, auto p)
+                   LB_LAMBDA { dots[t][p].start(Codec::kHasMinimum ? 0 : x[kSpan * t].offset); };
   const RoundedBlock* const first = x;
   const u8* block = weights + Codec::kPanelHeader;
 
   each_sum([&](auto t, auto p) LB_LAMBDA { sums[t][p] = zeros(); });
   if constexpr (Codec::kRowScale) each_sum(start);
   for (i64 b = 0; b < blocks; ++b, block += Codec::kBytes, x += x_stride) {
-    ahead.fetch(b);
+    ahead.at_block(b);
     if constexpr (!Codec::kRowScale) each_sum(start);
     unroll<kGroups>([&](auto g) LB_LAMBDA {
       constexpr int kGroup = decltype(g)::value;
       I codes[kPanels];
-      unroll<kPanels>([&](auto p)
-                          LB_LAMBDA { codes[p] = Codec::template group<kGroup>(block + p * panel_stride); });
+      unroll<kPanels>([&](auto p) LB_LAMBDA {
+        ahead.at_group(block + p * panel_stride, kGroup);
+        codes[p] = Codec::template group<kGroup>(block + p * panel_stride);
+      });
       each_sum([&](auto t, auto p) LB_LAMBDA {
-        dots[t][p].template add<kGroup>(codes[p], splat_word(x[t].codes + 4 * kGroup));
+        const I word = splat_word(x[kSpan * t].codes + 4 * kGroup);
+        if constexpr (kFlipped<Codec>) {
+          dots[t][p].template add_flipped<kGroup>(codes[p], word,
+                                                  splat_word(x[kSpan * t + 1].codes + 4 * kGroup));
+        } else {
+          dots[t][p].template add<kGroup>(codes[p], word);
+        }
       });
     });
     if constexpr (!Codec::kRowScale) {
       each_sum([&](auto t, auto p) LB_LAMBDA {
         const u8* own = block + p * panel_stride;
-        sums[t][p] = fma(to_float(dots[t][p].total()), Codec::scale(own) * x[t].scale, sums[t][p]);
-        if constexpr (Codec::kHasMinimum) sums[t][p] = fma(Codec::minimum(own), splat(x[t].sum), sums[t][p]);
+        sums[t][p] = fma(to_float(dots[t][p].total()), Codec::scale(own) * x[kSpan * t].scale, sums[t][p]);
+        if constexpr (Codec::kHasMinimum)
+          sums[t][p] = fma(Codec::minimum(own), splat(x[kSpan * t].sum), sums[t][p]);
       });
     }
   }
   each_sum([&](auto t, auto p) LB_LAMBDA {
     if constexpr (Codec::kRowScale) {
       const F row_scales = from_bits(load_int(weights + p * panel_stride));
-      sums[t][p] = to_float(dots[t][p].total()) * (row_scales * first[t].scale);
+      sums[t][p] = to_float(dots[t][p].total()) * (row_scales * first[kSpan * t].scale);
     }
     store(out + t * kStrip + p * kLanes, sums[t][p]);
   });
 }
 
-template <class Codec, int kTokens, int kPanels>
+template <class Codec, int kTokens, int kPanels, class Fetcher>
 LB_NOINLINE void float_tile(const u8* block, i64 panel_stride, i64 blocks, const float* x, i64 x_stride,
-                            float* out, Ahead ahead) {
+                            float* out, Fetcher ahead) {
   F sums[kTokens][kPanels], scales[kPanels];
   unroll<kTokens * kPanels>([&](auto i) LB_LAMBDA { sums[i / kPanels][i % kPanels] = zeros(); });
   for (i64 b = 0; b < blocks; ++b, block += Codec::kBytes, x += kBlockCols) {
-    ahead.fetch(b);
+    ahead.at_block(b);
     unroll<kPanels>([&](auto p) LB_LAMBDA { scales[p] = Codec::scale(block + p * panel_stride); });
     for (int k = 0; k < kBlockCols; ++k) {
       unroll<kPanels>([&](auto p) LB_LAMBDA {
+        if (k % 4 == 0) ahead.at_group(block + p * panel_stride, k / 4);
         const F column = Codec::column(block + p * panel_stride, k, scales[p]);
         unroll<kTokens>([&](auto t)
                             LB_LAMBDA { sums[t][p] = fma(column, splat(x[t * x_stride + k]), sums[t][p]); });
@@ -120,16 +116,15 @@ void multiply_panels(const u8* weights, i64 panel_stride, i64 blocks, const Inpu
   const i64 step = round_up(ceil_div(next_bytes, 2 * tiles * blocks), 32);
   for (i64 token = 0, fetched = 0; token < tokens; token += tile) {
     with_count<kTileTokens>(lesser(tile, tokens - token), [&](auto count) {
-      constexpr int kTokens = decltype(count)::value,
-                    kPanels = kManyRegisters || (kTokens == 1 && !Codec::kInteger) ? 2 : 1;
+      constexpr int kTokens = decltype(count)::value, kPanels = kManyRegisters ? 2 : 1;
       for (int p = 0; p < 2; p += kPanels) {
         const Ahead ahead = fetched < next_bytes ? Ahead{next + fetched, kPanels * step} : Ahead{next, 0};
         fetched += ahead.step * blocks;
         const u8* panel = weights + p * panel_stride;
         float* sums = out + token * kStrip + p * kLanes;
         if constexpr (Codec::kInteger) {
-          integer_tile<Codec, kTokens, kPanels>(panel, panel_stride, blocks, input.blocks(token), tile, sums,
-                                                ahead);
+          integer_tile<Codec, kTokens, kPanels>(panel, panel_stride, blocks, input.blocks(token),
+                                                input.block_stride(), sums, ahead);
         } else {
           float_tile<Codec, kTokens, kPanels>(panel, panel_stride, blocks, input.row(token), input.stride(),
                                               sums, ahead);
@@ -182,9 +177,7 @@ inline void multiply_dense(const Linear& linear, i64 first_row, const Input& inp
 }
 
 // The scratch memory that `multiply_strip` needs.
-constexpr i64 expanded_bytes(i64 cols, i64 tokens) {
-  return tokens == 1 ? 0 : 2 * panel_bytes<Expanded<255, true>>(cols);
-}
+constexpr i64 expanded_bytes(i64 cols) { return 2 * panel_bytes<Expanded<255, true>>(cols); }
 
 // out[token][0..31] = rows first_row.. of the linear, with its bias. `first_row` is a multiple of 16. Outputs
 // past the last row hold no meaning.
@@ -200,14 +193,6 @@ inline void multiply_strip(const Linear& linear, i64 first_row, const Input& inp
     const u8* next = weights + bytes + stride;
     const i64 next_bytes = greater(0, lesser(2, panels_left - 2)) * bytes;
     if constexpr (Codec::kInteger) {
-      if (tokens == 1) {
-        using Fetcher = Stream<Codec::kBytes>;
-        Fetcher(weights).begin();
-        for (int p = 0; p < 2; ++p)
-          integer_tile<Codec, 1, 1>(weights + p * stride, 0, blocks, input.blocks(0), 1, out + p * kLanes,
-                                    Fetcher(weights + p * stride));
-        return;
-      }
       if (!kDecodesInTile<Codec> || (!Codec::kRowScale && tokens >= kExpandFrom)) {
         using Wide = Expanded<dot_class(Codec::kMaxCode), Codec::kHasMinimum>;
         for (i64 p = 0; p < 2; ++p)

@@ -20,11 +20,16 @@ class Mlp {
   void allocate(Arena& arena, i64 tokens) {
     down_.allocate(arena, tokens);
     unrounded_ = arena.take<float>(per_token() ? tokens * strips_in(width_) * kStrip : 0);
+    one_token_ = arena.take<float>(2 * width_ + kStrip);
   }
 
   void run(Team& team, const Multiplier& multiplier, i64 tokens, float* out, i64 stride) const {
     const i64 strips = strips_in(width_);
-    team.each(strips, [&](i64 strip) { expand(team, multiplier, strip, tokens); });
+    if (tokens == 1) {
+      expand_one_token(team, multiplier);
+    } else {
+      team.each(strips, [&](i64 strip) { expand(team, multiplier, strip, tokens); });
+    }
     if (per_token())
       team.each(tokens, [&](i64 t) { down_.put(t, floats(unrounded_ + t * strips * kStrip)); });
     multiplier.project(team, down_, 1, tokens, floats(out), stride);
@@ -32,6 +37,17 @@ class Mlp {
 
  private:
   bool per_token() const { return down_.input(0).kind() == Input::kPerToken; }
+
+  // One token reads whole matrices at a time, and is activated afterwards.
+  void expand_one_token(Team& team, const Multiplier& multiplier) const {
+    const Gate gate = block_.gate_kind;
+    multiplier.project(team, readers_, gate == kOwnGate ? 2 : 1, 1, floats(one_token_), 0, up_);
+    const float *activated = one_token_ + (gate == kOwnGate ? width_ : 0),
+                *factor = one_token_ + (gate == kOwnGate ? 0 : width_);
+    team.each(strips_in(width_), [&](i64 strip) {
+      finish(strip, 1, activated + strip * kStrip, gate == kNoGate ? nullptr : factor + strip * kStrip);
+    });
+  }
 
   void expand(Team& team, const Multiplier& multiplier, i64 strip, i64 tokens) const {
     const i64 first = strip * kStrip;
@@ -41,6 +57,12 @@ class Mlp {
         block_.gate_kind == kOwnGate      ? multiplier.strip(team, readers_, up_, first, tokens, 1)
         : block_.gate_kind == kPackedGate ? unaligned_strip(team, multiplier, width_ + first, tokens)
                                           : nullptr;
+    finish(strip, tokens, activated, factor);
+  }
+
+  // A strip's activation, gate and rounding.
+  void finish(i64 strip, i64 tokens, const float* activated, const float* factor) const {
+    const i64 first = strip * kStrip;
     const Activation activation = block_.activation;
     const Input& input = down_.input(0);
     for (i64 t = 0; t < tokens; ++t) {
@@ -78,7 +100,7 @@ class Mlp {
   Readers down_;
   int up_;
   i64 width_;
-  float* unrounded_ = nullptr;
+  float *unrounded_ = nullptr, *one_token_ = nullptr;
 };
 
 }  // namespace

@@ -134,6 +134,7 @@ LB_INLINE I bytes_lookup(const u8* table, I index) {
 
 #if defined(LB_LEVEL_avx_vnni)
 
+constexpr bool kBytesSaturate = false;
 constexpr int dot_class(int) { return 255; }
 
 template <int kMaxCode>
@@ -149,35 +150,34 @@ struct Dot {
 
 #else
 
+constexpr bool kBytesSaturate = true;
 constexpr int dot_class(int max_code) {
   return max_code <= 16 ? 16 : max_code <= 32 ? 32 : max_code <= 128 ? 128 : 255;
 }
 
 // A maddubs result is at most 2 * kMaxCode * 127, so eight of them fit in int16 for 4-bit codes, and four for
-// 5-bit ones. Full bytes would saturate in one: they are centred, and their sign moves onto the activations,
-// which are never -128. Centring also stands in for the offset.
+// 5-bit ones. Full bytes would saturate in one, so they take the signed side, against the activations'
+// magnitudes.
 template <int kMaxCode>
 struct Dot {
   static constexpr int kRun = kMaxCode <= 16 ? 8 : kMaxCode <= 32 ? 4 : 1;
-  static constexpr bool kCentred = kMaxCode > 128;
   I sum, run;
 
-  LB_INLINE void start(int offset) { sum = splat_int(kCentred ? 0 : offset); }
+  LB_INLINE void start(int offset) { sum = splat_int(offset); }
   template <int kGroup>
-  LB_INLINE void add(I codes, I x) {
-    add_half<kGroup>(sum.lo, run.lo, codes.lo, x.lo);
-    add_half<kGroup>(sum.hi, run.hi, codes.hi, x.hi);
+  LB_INLINE void add(I magnitudes, I signed_bytes) {
+    add_half<kGroup>(sum.lo, run.lo, magnitudes.lo, signed_bytes.lo);
+    add_half<kGroup>(sum.hi, run.hi, magnitudes.hi, signed_bytes.hi);
+  }
+  template <int kGroup>
+  LB_INLINE void add_flipped(I codes, I magnitudes, I flips) {
+    add<kGroup>(magnitudes, {_mm256_xor_si256(codes.lo, flips.lo), _mm256_xor_si256(codes.hi, flips.hi)});
   }
   LB_INLINE I total() const { return sum; }
 
   template <int kGroup>
-  static LB_INLINE void add_half(__m256i& sum, __m256i& run, __m256i codes, __m256i x) {
-    if constexpr (kCentred) {
-      codes = _mm256_xor_si256(codes, _mm256_set1_epi8(-128));
-      x = _mm256_sign_epi8(x, codes);
-      codes = _mm256_abs_epi8(codes);
-    }
-    __m256i pairs = _mm256_maddubs_epi16(codes, x);
+  static LB_INLINE void add_half(__m256i& sum, __m256i& run, __m256i magnitudes, __m256i signed_bytes) {
+    __m256i pairs = _mm256_maddubs_epi16(magnitudes, signed_bytes);
     if constexpr (kGroup % kRun != 0) pairs = _mm256_add_epi16(run, pairs);
     if constexpr (kGroup % kRun == kRun - 1) {
       __m256i widened = _mm256_add_epi32(sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));

@@ -108,6 +108,7 @@ LB_INLINE I bytes_lookup(const u8* table, I index) {
   return {_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load128(table)), index.v)};
 }
 
+constexpr bool kBytesSaturate = false;
 constexpr int dot_class(int) { return 255; }
 
 template <int kMaxCode>

@@ -206,12 +206,13 @@ LB_NOINLINE void add_products(I& sum, const I& codes, std::uint32_t x) {
                 (std::int32_t(b.v[i]) >> 16) + (std::int32_t(b.v[i] << 16) >> 16);
 }
 
+// Whether codes above 128 need `add_flipped`, which kernels/inputs.h explains.
+constexpr bool kBytesSaturate = false;
 // The largest code that `Dot` treats as it does `max_code`.
 constexpr int dot_class(int) { return 255; }
 
 // Each lane sums the products of its four unsigned codes with four signed activations, the same in every
-// lane, for groups 0 to 7 in order. `offset` is -zero * (sum of the activations); zero is 128 if kMaxCode is
-// above 128.
+// lane, for groups 0 to 7 in order. `offset` is -zero * (sum of the activations).
 template <int kMaxCode>
 struct Dot {
   I sum;

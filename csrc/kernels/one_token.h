@@ -1,0 +1,63 @@
+// One token times a weight matrix. It does so little with each weight that memory sets the pace.
+//
+// A core reads memory fastest as several streams that lie far apart. So the matrix is cut into equal parts,
+// and a task takes one panel from each. The sums are those of `multiply_strip`, bit for bit.
+#pragma once
+
+#include "matmul.h"
+
+namespace lb {
+namespace {
+
+constexpr int kStreams = 3;
+
+// Prefetches a fixed distance ahead in each stream, a line at a time: bursts stall the core.
+template <int kBlockBytes>
+struct Streams {
+  static constexpr int kDistance = 1024, kLines = ceil_div(kBlockBytes, 64);
+  const bool once = prefetch_once_is_fast();
+
+  void begin(const u8* first, i64 stride) const {
+    for (int at = 0; at < kDistance; at += 64)
+      for (int s = 0; s < kStreams; ++s) fetch(first, s * stride + at);
+  }
+  LB_INLINE void at_block(i64) const {}
+  LB_INLINE void at_group(const u8* block, int group) const {
+    for (int line = group * kLines / kGroups; line < (group + 1) * kLines / kGroups; ++line)
+      fetch(block, kDistance + 64 * line);
+  }
+  LB_INLINE void fetch(const u8* base, i64 at) const { once ? prefetch_once(base, at) : prefetch(base, at); }
+};
+
+// The panels that the parts leave over are a task each.
+constexpr i64 one_token_tasks(i64 rows) {
+  return ceil_div(rows, kLanes) / kStreams + ceil_div(rows, kLanes) % kStreams;
+}
+
+// Writes one task's share of the outputs, with their bias. Not for kDense.
+inline void multiply_one_token(const Linear& linear, i64 task, const Input& input, Array out) {
+  const i64 part = ceil_div(linear.rows, kLanes) / kStreams;
+  const i64 first = task < part ? task : task + (kStreams - 1) * part, step = task < part ? part : 0;
+  float sums[kStreams * kLanes];
+  with_codec(linear.format, [&](auto codec) {
+    using Codec = decltype(codec);
+    const i64 blocks = blocks_in(linear.cols), stride = step * panel_bytes<Codec>(linear.cols);
+    const u8* weights = panel_of<Codec>(linear, first);
+    const Streams<Codec::kBytes> streams;
+    streams.begin(weights, stride);
+    if constexpr (Codec::kInteger) {
+      integer_tile<Codec, 1, kStreams>(weights, stride, blocks, input.blocks(0), input.block_stride(), sums,
+                                       streams);
+    } else {
+      float_tile<Codec, 1, kStreams>(weights, stride, blocks, input.row(0), 0, sums, streams);
+    }
+  });
+  for (int s = 0; s < kStreams; ++s) {
+    const i64 row = (first + s * step) * kLanes;
+    const F sum = load(sums + s * kLanes);
+    store(out, row, linear.rows, linear.bias.data ? sum + load(linear.bias, row, linear.rows) : sum);
+  }
+}
+
+}  // namespace
+}  // namespace lb
