@@ -37,6 +37,7 @@ def test_output_capturing():
 
 def test_names():
     model = tiny.build("llama")
+    assert internals.has_stock_loop(model)
     assert vars(model.config)[internals.ATTENTION_SETTING] == "sdpa"
     assert dict(internals.declared_ties(model)) == {"lm_head.weight": "model.embed_tokens.weight"}
     assert next(iter(inspect.signature(getattr(model, internals.PROCESSOR_FACTORY)).parameters)) == "generation_config"

@@ -8,8 +8,8 @@ import transformers
 from torch import Tensor
 from transformers import LogitsProcessor, LogitsProcessorList
 
-from ..nn.watch import undisturbed
-from .internals import PROCESSOR_FACTORY
+from ..nn.stretch import undisturbed
+from .internals import PROCESSOR_FACTORY, has_stock_loop
 
 _CALLBACKS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "custom_generate")
 # These treat all tokens alike, so they give the same result on the top k alone.
@@ -27,9 +27,12 @@ def generate(model: Any, *args: Any, lookahead: int | None = None, **kwargs: Any
     if lookahead and kwargs.setdefault("prompt_lookup_num_tokens", lookahead) != lookahead:
         raise ValueError("lookahead and prompt_lookup_num_tokens are one option, and were given different values.")
     by_position = len(args) > 2
-    token = _plain_loop.set(
-        not by_position and kwargs.get("assistant_model") is None and not kwargs.get("custom_generate")
+    other_loop = (
+        kwargs.get("assistant_model") is not None
+        or kwargs.get("custom_generate")
+        or kwargs.get("cache_implementation") == "paged"
     )
+    token = _plain_loop.set(not by_position and not other_loop and has_stock_loop(model))
     try:
         with undisturbed(model, has_callbacks=by_position or any(kwargs.get(name) for name in _CALLBACKS)):
             return type(model).generate(model, *args, **kwargs)
@@ -40,13 +43,13 @@ def generate(model: Any, *args: Any, lookahead: int | None = None, **kwargs: Any
 class _MinLength(LogitsProcessor):
     """Bars the end tokens by index. The stock processors search the whole vocabulary for them at every step."""
 
-    def __init__(self, length: int, end_tokens: Tensor) -> None:
-        self.length, self.end_tokens = length, end_tokens.view(-1)
+    def __init__(self, length: int, end_tokens: Tensor, in_place: bool) -> None:
+        self.length, self.end_tokens, self.in_place = length, end_tokens.view(-1), in_place
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         if input_ids.shape[-1] >= self.length:
             return scores
-        return scores.index_fill(-1, self.end_tokens, -torch.inf)
+        return (scores if self.in_place else scores.clone()).index_fill_(-1, self.end_tokens, -torch.inf)
 
 
 class _TopKSampler(LogitsProcessor):
@@ -66,6 +69,15 @@ class _TopKSampler(LogitsProcessor):
         return torch.zeros_like(scores).scatter_(1, tokens.gather(1, torch.multinomial(top.softmax(-1), 1)), 1.0)
 
 
+class _UpToBest(LogitsProcessor):
+    """torch's argmax is ten times slower than numpy's, so the scores that it gets end with the best one."""
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        if type(scores) is not Tensor or not scores.is_cpu or scores.dtype != torch.float32:
+            return scores
+        return scores[:, : scores.numpy(force=True).argmax(-1).max() + 1]
+
+
 class _Processors(LogitsProcessorList):
     """The stock list inspects each processor's signature at every step."""
 
@@ -77,7 +89,7 @@ class _Processors(LogitsProcessorList):
         return scores
 
 
-def _lean(processor: Any, vocabulary: int) -> Any:
+def _lean(processor: Any, vocabulary: int, in_place: bool) -> Any:
     if type(processor) is transformers.MinLengthLogitsProcessor:
         length = processor.min_length
     elif type(processor) is transformers.MinNewTokensLengthLogitsProcessor:
@@ -85,7 +97,7 @@ def _lean(processor: Any, vocabulary: int) -> Any:
     else:
         return processor
     ends = processor.eos_token_id
-    return _MinLength(length, ends) if bool(((ends >= 0) & (ends < vocabulary)).all()) else processor
+    return _MinLength(length, ends, in_place) if bool(((ends >= 0) & (ends < vocabulary)).all()) else processor
 
 
 def logits_processors(model: Any, generation_config: Any, *args: Any, **kwargs: Any) -> LogitsProcessorList:
@@ -100,7 +112,7 @@ def logits_processors(model: Any, generation_config: Any, *args: Any, **kwargs: 
         or model.device.type != "cpu"
     ):
         return stock
-    processors = _Processors(_lean(processor, vocabulary) for processor in stock)
+    processors = _Processors(_lean(processor, vocabulary, not generation_config.output_logits) for processor in stock)
     if mode == "sample" and not generation_config.output_scores:
         for index, processor in enumerate(processors):
             rest = processors[index + 1 :]
@@ -113,4 +125,6 @@ def logits_processors(model: Any, generation_config: Any, *args: Any, **kwargs: 
                 processors[index:] = [_TopKSampler(processor.top_k, rest)]
                 generation_config.do_sample = False
                 break
+    if not generation_config.do_sample and not generation_config.output_scores:
+        processors.append(_UpToBest())
     return processors

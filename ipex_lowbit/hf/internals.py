@@ -8,7 +8,7 @@ from typing import Any
 from accelerate import dispatch_model
 from accelerate.hooks import AlignDevicesHook, remove_hook_from_module
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 from transformers.core_model_loading import ConversionOps
 from transformers.pytorch_utils import Conv1D
@@ -33,6 +33,11 @@ __all__ = [
 
 ATTENTION_SETTING = "_attn_implementation_internal"  # A config's attribute.
 PROCESSOR_FACTORY = "_get_logits_processor"  # A model's method, which `generate` calls on its own copy of the config.
+
+
+def has_stock_loop(model: Any) -> bool:
+    """Whether a model's `generate` and its sampling loop are the ones that all of transformers shares."""
+    return all(getattr(type(model), name) is getattr(GenerationMixin, name) for name in ("generate", "_sample"))
 
 
 def is_capturing_hook(hook: Callable[..., Any]) -> bool:

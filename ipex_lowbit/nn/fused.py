@@ -15,7 +15,7 @@ from ..kv.codecs import CODECS, default_codec
 from ..models import describe, is_described
 from .casts import Conversion
 from .plan import Plan
-from .watch import UNDISTURBED
+from .stretch import UNDISTURBED
 
 
 class FusedForward:
@@ -52,7 +52,9 @@ class FusedForward:
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arguments = kwargs if len(args) < 2 else {**dict(zip(self.argument_names, args, strict=False)), **kwargs}
-        x = args[0] if args else kwargs.get(self.argument_names[0])
+        x, stretch = args[0] if args else kwargs.get(self.argument_names[0]), UNDISTURBED.get()
+        if stretch and (y := stretch.repeat(self._plan, x, arguments)) is not None:
+            return y
         try:
             plan = self.plan()
             if not isinstance(x, Tensor) or x.ndim != 3 or x.shape[2] != plan.width or not x.numel():
@@ -69,7 +71,11 @@ class FusedForward:
                 raise Unsupported(reason)
             if watch.has_dropout and self.layer.training:
                 raise Unsupported("dropout is on: call model.eval()")
-            return plan.runner(plan.call(x, arguments, cache))
+            call = plan.call(x, arguments, cache)
+            y = plan.runner(call)
+            if stretch:
+                stretch.remember(plan, call, arguments)
+            return y
         except Unsupported as why:
             self._note_fallback(str(why))
         self._convert_cache(x, arguments)

@@ -1,8 +1,5 @@
 """Notices when a layer is no longer what its fused block was planned from. It runs for every layer and token."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from operator import is_
 from typing import Any
 
@@ -11,34 +8,11 @@ from torch import Tensor, nn
 
 from ..hf import internals
 
-_GLOBAL_HOOKS: list[Any] = [
+GLOBAL_HOOKS: list[Any] = [
     torch.nn.modules.module._global_forward_hooks,
     torch.nn.modules.module._global_forward_pre_hooks,
 ]
 _DROPOUT_SETTINGS = ("p", "dropout", "attention_dropout", "drop_prob")
-
-
-# Stands for a stretch of calls in which none of the caller's code runs, so that one look at each layer is enough.
-UNDISTURBED: ContextVar[object] = ContextVar("undisturbed", default=None)
-
-
-def _runs_foreign_code(module: nn.Module) -> bool:
-    hooks = module._forward_hooks.values()
-    return (
-        bool(module._forward_pre_hooks)
-        or "_hf_hook" in vars(module)
-        or not all(map(internals.is_capturing_hook, hooks))
-    )
-
-
-@contextmanager
-def undisturbed(model: nn.Module, has_callbacks: bool) -> Iterator[None]:
-    quiet = not (has_callbacks or any(_GLOBAL_HOOKS) or any(map(_runs_foreign_code, model.modules())))
-    token = UNDISTURBED.set(object() if quiet else None)
-    try:
-        yield
-    finally:
-        UNDISTURBED.reset(token)
 
 
 def _packed_on_device(value: Any) -> bool:
@@ -73,7 +47,7 @@ class Watch:
         self.addressed = [tensor for tensor in self.tensors if tensor.is_cpu and type(tensor) in (Tensor, nn.Parameter)]
         self.aliases = [tensor.detach() for tensor in self.addressed]
         self.layout = self._layout()
-        self.hooks = _GLOBAL_HOOKS + [
+        self.hooks = GLOBAL_HOOKS + [
             table for part in self.parts.values() for table in (part._forward_hooks, part._forward_pre_hooks)
         ]
         self.has_dropout = any(
@@ -102,7 +76,7 @@ class Watch:
         """What the fused block would skip in this call."""
         if not any(self.hooks):
             return None
-        if any(_GLOBAL_HOOKS):
+        if any(GLOBAL_HOOKS):
             return "a global module hook is registered"
         for name, part in self.parts.items():
             if part._forward_pre_hooks or not all(map(internals.is_capturing_hook, part._forward_hooks.values())):

@@ -1,7 +1,7 @@
 """The structs of csrc/api.h, as bytes. Every address that native code gets passes through here."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -77,6 +77,15 @@ def linear(module: Any) -> bytes:
             raise Unsupported("a w8a8 linear is too wide, or its scales are not float32")
         scales = [array(module.input_scale, (cols,))[0], array(module.static_scale, (1,))[0]]
     return packed_matrix(module.format, module.packed(), cols, module.bias, *scales)
+
+
+def run_block(run: Callable[..., int], block: bytes, call: bytes) -> None:
+    threads = torch.get_num_threads()
+    step = run(threads, block, call, 0)
+    while step > 0:  # Python takes Ctrl-C between the parts of a long call.
+        step = run(threads, block, call, step)
+    if step:
+        check(step)
 
 
 def check(status: int) -> None:

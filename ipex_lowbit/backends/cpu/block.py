@@ -116,12 +116,7 @@ class NativeBlock(TorchBlock):
             *given, y.data_ptr(), given[1], batch, tokens, causal, *rope, *mask_fields, *extras,
             *(_NO_CACHE if cache is None else _cache(cache)),
         )  # fmt: skip
-        threads = torch.get_num_threads()
-        step = self.run(threads, self.struct, arguments, 0)
-        while step > 0:  # Python takes Ctrl-C between the parts of a long call.
-            step = self.run(threads, self.struct, arguments, step)
-        if step:
-            abi.check(step)
+        abi.run_block(self.run, self.struct, arguments)
         if cache is not None:
             cache.commit(new_keys)
         return y
