@@ -50,7 +50,7 @@ def test_every_architecture(family, dtype, device, without_triton):
 @pytest.mark.parametrize("name", FORMATS)
 def test_there_and_back_in_every_format(name, device, with_triton, tmp_path):
     model = optimize_model(tiny.build("llama", num_hidden_layers=1), name).half()
-    before, given = snapshot(model), tiny.text(1, 5)
+    before, given = snapshot(model), tiny.text(1, 2)
     expected = result(tiny.oracle(model), given)
     model.save_low_bit(tmp_path / "cpu")
     model.to(device)
@@ -159,7 +159,7 @@ def test_launches_and_syncs(kv_cache, simulator, with_triton):
         "launches and syncs per token, ours and stock's:",
         *((each["launches"], each["syncs"]) for each in (ours, theirs)),
     )
-    assert ours[ONEDNN] == 4 * layers + 1 and ours["_rotate_and_write"] == layers
+    assert ours[ONEDNN] == 4 * layers + 1 and ours["_rotate_and_write"] == layers and ours["_lookup"] == 1
     assert ours["_attend_segment"] == layers * (kv_cache == "sym_int8")
     assert ours["launches"] <= theirs["launches"] / 2 and ours["syncs"] <= theirs["syncs"]
 

@@ -82,13 +82,15 @@ def test_fp8_codes_are_torchs(name, dtype, unit, level):
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_native_quantizer_agrees_with_torch(name, dtype, level):
-    format, weights = FORMATS[name], (torch.randn(35, 100) * torch.logspace(-2, 2, 35)[:, None]).to(dtype)
-    weights[3], weights[4], importance = 0, 0.25, torch.rand(100) + 0.1
-    native, reference = rounded(name, weights, importance), format.dequantize(format.quantize(weights, importance), 100)
+    rows, cols = 131, 420  # Enough blocks that the share of ties is steady: the random numbers differ between CPUs.
+    format, weights = FORMATS[name], (torch.randn(rows, cols) * torch.logspace(-2, 2, rows)[:, None]).to(dtype)
+    weights[3], weights[4], importance = 0, 0.25, torch.rand(cols) + 0.1
+    native = rounded(name, weights, importance)
+    reference = format.dequantize(format.quantize(weights, importance), cols)
     # Candidates that tie may fall either way, and in the constant row they all do.
-    assert (native == reference)[torch.arange(35) != 4].float().mean() > 0.98
+    assert (native == reference)[torch.arange(rows) != 4].float().mean() > 0.98
     assert error(native, weights) == pytest.approx(error(reference, weights), rel=0.02)
-    assert not native[3].any() and native[4].tolist() == pytest.approx([0.25] * 100, rel=2e-3)
+    assert not native[3].any() and native[4].tolist() == pytest.approx([0.25] * cols, rel=2e-3)
 
 
 @pytest.mark.parametrize("name", SEARCHED)

@@ -17,12 +17,16 @@ pytestmark = pytest.mark.usefixtures("with_triton")
 
 @pytest.mark.parametrize("name", [name for name in FORMATS if name != "w8a8"])
 @pytest.mark.parametrize("cols", [1, 300])
-def test_gemv_and_dequantize(name, cols, device):
+def test_gemv_dequantize_and_lookup(name, cols, device):
     format, x = FORMATS[name], torch.randn(2, cols)
     packed = format.quantize(torch.randn(32, cols))
     weights, panels = format.dequantize(packed, cols), format.panels(packed, cols).to(device)
     torch.testing.assert_close(kernels().dequantize(format, panels, cols, torch.float32).cpu(), weights)
     assert error(kernels().gemv(format, panels, x.to(device)).cpu(), x @ weights.T) < 1e-6
+    ids = torch.tensor([31, 0, 17])
+    torch.testing.assert_close(
+        kernels().lookup(format, panels, ids.to(device), cols, torch.float32).cpu(), weights[ids]
+    )
 
 
 @pytest.mark.parametrize("name", CODECS)

@@ -13,7 +13,7 @@ from ..backends import name_for, trust, xpu
 from ..backends.cpu import library, selftest
 from ..backends.torch import extension
 from ..backends.xpu.block import cache_kernels_work
-from ..backends.xpu.linear import layout_for
+from ..backends.xpu.linear import layout_for, lookup_works
 from ..errors import FallbackWarning
 from ..formats import FORMATS
 from ..kv.codecs import CODECS
@@ -71,6 +71,7 @@ def _devices() -> Iterator[tuple[str, str]]:
         if xpu.serves(device):
             for format in FORMATS.values():
                 layout_for(format, device)
+                lookup_works(format, device)
             for codec in CODECS.values():
                 cache_kernels_work(codec, 64, 4 * codec.quantized, torch.float16, device)
     for (path, device), problem in trust.verdicts.items():

@@ -56,9 +56,13 @@ class BlockFormat(Format):
         return self.codebook_on(codes.device)[codes.int()]
 
     def nearest_codes(self, x: Tensor) -> Tensor:
+        """A tie goes to the value that is an even number of steps from zero, as in the native core."""
         codes = self._ordered_codes.to(x.device)
         values = self.values(codes)
-        return codes.to(torch.uint8)[torch.bucketize(x, (values[1:] + values[:-1]) / 2)]
+        middles = (values[1:] + values[:-1]) / 2
+        upper_is_even = (torch.arange(1, len(values), device=x.device) - (values < 0).sum()) % 2 == 0
+        bounds = torch.where(upper_is_even, middles.nextafter(values[:-1]), middles)
+        return codes.to(torch.uint8)[torch.bucketize(x, bounds)]
 
     def choose(self, blocks: Tensor, importance: Tensor) -> Codes:
         """Codes and scales for [rows, blocks, 32] weights."""

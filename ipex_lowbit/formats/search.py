@@ -40,8 +40,9 @@ class Search:
         sum_x = total(x)
         best, minimum = torch.zeros_like(low), torch.zeros_like(low)
         scale = torch.full_like(low, 1 / self.peak)
-        for candidate in range(self.count):
-            gain = self.peak * (self.first + self.step * candidate)
+        factors = self.first + self.step * torch.arange(self.count, dtype=torch.float32, device="cpu")
+        # In float32, as the native gains are: 16-bit weights often land right between two codes.
+        for gain in (self.peak * factors).tolist():
             q = nearest(x * gain + with_minimum * (self.peak - gain) / 2)
             sum_q = total(q)
             mean_q = sum_q * per_cost

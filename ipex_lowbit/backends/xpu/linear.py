@@ -109,12 +109,39 @@ def project(linears: Sequence[Any], x: Tensor) -> Tensor:
     return reference.add_biases(linears, y).view(*x.shape[:-1], -1)
 
 
+def lookup_works(format: Format, device: torch.device) -> bool:
+    def compare() -> list[tuple[Tensor, Tensor]]:
+        cols, ids = 136, torch.tensor([PANEL + 5, 0], device="cpu")
+        packed = format.quantize(sample(2 * PANEL, cols))
+        rows = kernels().lookup(format, format.panels(packed, cols).to(device), ids.to(device), cols, torch.float32)
+        return [(rows, format.dequantize(packed, cols)[ids])]
+
+    return (
+        format.name != "w8a8"
+        and not why_no_triton()
+        and trusted(f"The Triton lookup for {format.name}", device, compare)
+    )
+
+
+def _stored_rows(module: Any, ids: Tensor) -> Tensor:
+    """Plain torch takes a dozen launches, which only a few tokens feel."""
+    format, width = module.format, module.embedding_dim
+    if not 0 < ids.numel() <= _GEMV_TOKENS or not lookup_works(format, ids.device):
+        return reference.embedding(module, ids)
+    panels = format.panels(module.packed(), width)
+    return (
+        kernels()
+        .lookup(format, panels, reference.checked_ids(module, ids), width, module.dtype)
+        .view(*ids.shape, width)
+    )
+
+
 def embedding(module: Any, ids: Tensor) -> Tensor:
     """An embedding that is tied to a head is read from the head's layout."""
     with lock:
         resident = shared_resident((module,))
         if resident is None:
-            return reference.embedding(module, ids)
+            return _stored_rows(module, ids)
         first = resident.spans[module.weight.place].start
         rows = resident.matrix.lookup(reference.checked_ids(module, ids) + first)
     return rows[:, : module.embedding_dim].to(module.dtype).reshape(*ids.shape, module.embedding_dim)

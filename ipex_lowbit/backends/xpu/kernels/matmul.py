@@ -1,4 +1,4 @@
-"""Any block format, decoded from its stored panels: into a GEMV, or into floats for a stock matmul."""
+"""Any block format, decoded from its stored panels: into a GEMV, into floats for a stock matmul, or row by row."""
 
 import torch
 import triton
@@ -14,11 +14,11 @@ _COLS = 128
 
 @triton.jit
 def _weights(
-    panel: tl.tensor, codebook: tl.tensor, k: tl.tensor, cols: tl.tensor,
+    panel: tl.tensor, codebook: tl.tensor, lanes: tl.tensor, k: tl.tensor, cols: tl.tensor,
     BITS: tl.constexpr, HEADER: tl.constexpr, RUN: tl.constexpr, BF16: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """[16 rows, columns k] of a panel; zero past the last column."""
-    lane, inside = tl.arange(0, 16)[:, None], (k < cols)[None, :]
+    """[rows `lanes`, columns `k`] of a panel; zero past the last column."""
+    lane, inside = lanes[:, None], (k < cols)[None, :]
     k = tl.where(inside, k[None, :], 0)
     block, column = panel + k // 32 * (HEADER + 64 * BITS), k % 32
     if BITS == 16:
@@ -49,7 +49,8 @@ def _gemv(
     for first in range(0, cols, COLS):
         k = first + tl.arange(0, COLS)
         inputs = tl.load(x + token * cols + k, k < cols, 0.0).to(tl.float32)
-        sums += _weights(panels + index * panel_bytes, codebook, k, cols, BITS, HEADER, RUN, BF16) * inputs[None, :]
+        weights = _weights(panels + index * panel_bytes, codebook, tl.arange(0, 16), k, cols, BITS, HEADER, RUN, BF16)
+        sums += weights * inputs[None, :]
     tl.store(y + (token * tl.num_programs(0) + index) * 16 + tl.arange(0, 16), tl.sum(sums, 1))
 
 
@@ -59,8 +60,20 @@ def _dequantize(
     BITS: tl.constexpr, HEADER: tl.constexpr, RUN: tl.constexpr, BF16: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
     index, k = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLS + tl.arange(0, COLS)
-    weights = _weights(panels + index * panel_bytes, codebook, k, cols, BITS, HEADER, RUN, BF16)
+    weights = _weights(panels + index * panel_bytes, codebook, tl.arange(0, 16), k, cols, BITS, HEADER, RUN, BF16)
     tl.store(out + (index * 16 + tl.arange(0, 16))[:, None] * cols + k[None, :], weights, (k < cols)[None, :])
+
+
+@triton.jit
+def _lookup(
+    panels: tl.tensor, codebook: tl.tensor, ids: tl.tensor, out: tl.tensor, panel_bytes: tl.tensor, cols: tl.tensor,
+    BITS: tl.constexpr, HEADER: tl.constexpr, RUN: tl.constexpr, BF16: tl.constexpr, COLS: tl.constexpr,
+) -> None:  # fmt: skip
+    token, k = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLS + tl.arange(0, COLS)
+    row = tl.load(ids + token).to(tl.int64)
+    lanes = row % 16 + tl.arange(0, 1)
+    weights = _weights(panels + row // 16 * panel_bytes, codebook, lanes, k, cols, BITS, HEADER, RUN, BF16)
+    tl.store(out + token * cols + k[None, :], weights, (k < cols)[None, :])
 
 
 def _layout(format: Format, panels: Tensor) -> tuple[Tensor, dict[str, int]]:
@@ -81,4 +94,12 @@ def dequantize(format: Format, panels: Tensor, cols: int, dtype: torch.dtype) ->
     launcher.launch(
         _dequantize, (len(panels), triton.cdiv(cols, _COLS)), panels, codebook, out, panels.shape[1], cols, **constants
     )
+    return out
+
+
+def lookup(format: Format, panels: Tensor, ids: Tensor, cols: int, dtype: torch.dtype) -> Tensor:
+    """`ids` are flat, contiguous and inside the table."""
+    out, (codebook, constants) = panels.new_empty(len(ids), cols, dtype=dtype), _layout(format, panels)
+    grid = (len(ids), triton.cdiv(cols, _COLS))
+    launcher.launch(_lookup, grid, panels, codebook, ids, out, panels.shape[1], cols, **constants)
     return out
