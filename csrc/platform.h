@@ -50,6 +50,7 @@ extern "C" __declspec(dllimport) int __stdcall SwitchToThread();
 #include <simde/x86/f16c.h>
 #include <simde/x86/fma.h>
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+#define _mm512_cvtepi8_epi32(bytes) simde_mm512_cvtepi16_epi32(_mm256_cvtepi8_epi16(bytes))
 #elif LB_X86 && defined(__GNUC__) && !defined(__clang__)
 // gcc 12 warns about the undefined vectors in its own AVX-512 header (bug 105593).
 #pragma GCC diagnostic push

@@ -144,3 +144,10 @@ def test_text_in_a_legacy_encoding_is_not_guessed(tmp_path):
     (tmp_path / "text").write_bytes("One\nCafé au lait".encode("cp1252"))
     with pytest.raises(ValueError, match=r"line 2.*Save it as UTF-8"):
         read_text(tmp_path / "text")
+
+
+@pytest.mark.parametrize("padding", ["", " "])
+def test_a_stray_nul_is_not_taken_for_utf16(tmp_path, padding):
+    (tmp_path / "text").write_text(f"One\nline of an export\0 of fixed width{padding}")
+    with pytest.raises(ValueError, match=r"NUL character \(line 2\)"):
+        read_text(tmp_path / "text")

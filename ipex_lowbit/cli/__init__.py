@@ -1,6 +1,7 @@
 """The `ipex-lowbit` command."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -34,6 +35,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for module in (chat, convert, measure, doctor):
         module.add_commands(commands)
     args = parser.parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A model may write what the locale, or a Windows pipe, cannot hold.
+        sys.stdout.reconfigure(errors="replace")
     try:
         return args.run(args) or 0
     except KeyboardInterrupt:

@@ -21,9 +21,11 @@ def _encoding(data: bytes) -> str:
     for mark, encoding in _MARKS:
         if data.startswith(mark):
             return encoding
-    # UTF-16 without a mark shows in the zero byte beside each space and newline.
+    # UTF-16 without a mark shows in the zero byte beside each space and newline. A stray NUL or two is not that.
     even, odd = data[::2].count(0), data[1::2].count(0)
-    return "utf-16-le" if odd > 4 * even else "utf-16-be" if even > 4 * odd else "utf-8-sig"
+    if max(even, odd) <= max(4 * min(even, odd), len(data) // 40, 2):
+        return "utf-8-sig"
+    return "utf-16-le" if odd > even else "utf-16-be"
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
@@ -34,7 +36,10 @@ def read_text(path: str | os.PathLike[str]) -> str:
     except UnicodeDecodeError as error:
         line = data[: error.start].count(b"\n") + 1
         raise ValueError(f"{path} is not UTF-8 or UTF-16 text (line {line}). Save it as UTF-8.") from None
-    if "\0" in text or not text.strip():
+    if "\0" in text:
+        line = text.partition("\0")[0].count("\n") + 1
+        raise ValueError(f"{path} has a NUL character (line {line}): it is not plain text. Save it as UTF-8.")
+    if not text.strip():
         raise ValueError(f"{path} holds no text.")
     return re.sub(r"\r+\n|\r", "\n", text)
 
