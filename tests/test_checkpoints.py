@@ -17,6 +17,7 @@ from torch import nn
 
 import ipex_lowbit
 from ipex_lowbit import AutoModelForCausalLM, CheckpointError, explain, load_low_bit, low_memory_init, optimize_model
+from ipex_lowbit.backends.torch import extension
 from ipex_lowbit.formats import FORMATS
 
 HERE = Path(__file__).parent
@@ -62,6 +63,7 @@ def remote_model(source):
 
 
 def test_round_trip_in_a_new_process(tmp_path):
+    extension.functional()  # Where it is installed, importing it changes the last bit of torch's own norms.
     cases = {
         "llama": ("AutoModelForCausalLM", mixed()),
         "gemma3": ("AutoModelForCausalLM", optimize_model(tiny.build("gemma3"), "nf4").bfloat16()),
@@ -80,6 +82,7 @@ def test_round_trip_in_a_new_process(tmp_path):
     torch.save(expected, tmp_path / "expected.pt")
     script = """
 import sys, tiny, torch, transformers, ipex_lowbit
+ipex_lowbit.backends.torch.extension.functional()
 for family, (kind, state, output) in torch.load(sys.argv[1] + "/expected.pt").items():
     folder, remote = f"{sys.argv[1]}/{family}", {"trust_remote_code": True} if family == "intern-vit" else {}
     for load in (getattr(ipex_lowbit, kind).load_low_bit, getattr(transformers, kind).from_pretrained):
