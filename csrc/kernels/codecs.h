@@ -2,7 +2,8 @@
 //
 // A matrix is a run of panels of 16 rows, and a panel a run of blocks of 32 columns, with one row per lane.
 // An integer codec yields a block in eight groups: each lane holds four neighbouring columns of its row as
-// unsigned bytes, and weight = scale * (byte - kZero) + minimum. A float codec yields one column at a time.
+// unsigned bytes, and weight = scale * (byte - kZero) + minimum. A float codec yields one column at a time,
+// before its scale.
 #pragma once
 
 #include "../simd/simd.h"
@@ -80,9 +81,11 @@ struct Fp6 : Uniform<6, false> {
   template <int kGroup>
   static LB_INLINE I group(const u8* block) {
     const I code = stored<kGroup>(block);
-    const I near = bytes_excess(code, each_byte_is(48)) - bytes_excess(each_byte_is(16), code);
-    const I far = bytes_excess(code, each_byte_is(56)) - bytes_excess(each_byte_is(8), code);
-    return code + each_byte_is(32) + near + far + far;
+    // What the wider steps take from codes 0 to 15, and add to codes 63 down to 48. The rest look up zero.
+    static constexpr u8 kBelow[] = {32, 29, 26, 23, 20, 17, 14, 11, 8, 7, 6, 5, 4, 3, 2, 1};
+    static constexpr u8 kAbove[] = {29, 26, 23, 20, 17, 14, 11, 8, 7, 6, 5, 4, 3, 2, 1, 0};
+    return code + each_byte_is(32) + bytes_lookup(kAbove, each_byte_is(0xaf) - code) -
+           bytes_lookup(kBelow, code + each_byte_is(0x70));
   }
 };
 
@@ -131,8 +134,8 @@ struct Fp8 {
   static constexpr bool kInteger = false;
   static constexpr int kExponentBits = kExponent, kPanelHeader = 0, kHeader = 32, kBytes = kHeader + 512;
   static LB_INLINE F scale(const u8* block) { return load_f16(block); }
-  static LB_INLINE F column(const u8* block, int k, F scale) {
-    return load_fp8<kExponent>(block + kHeader + kLanes * k) * scale;
+  static LB_INLINE F column(const u8* block, int k) {
+    return load_fp8<kExponent>(block + kHeader + kLanes * k);
   }
 };
 
@@ -142,7 +145,7 @@ struct Half {
   static constexpr DType kDType = kType;
   static constexpr int kPanelHeader = 0, kHeader = 0, kBytes = 1024;
   static LB_INLINE F scale(const u8*) { return splat(1); }
-  static LB_INLINE F column(const u8* block, int k, F) {
+  static LB_INLINE F column(const u8* block, int k) {
     return kType == kF16 ? load_f16(block + 2 * kLanes * k) : load_bf16(block + 2 * kLanes * k);
   }
 };

@@ -16,7 +16,7 @@ void decode_lane(const u8* block, int lane, const float* codebook, float* out) {
   };
   if constexpr (!Codec::kInteger) {
     const F scale = Codec::scale(block);
-    for (int k = 0; k < kBlockCols; ++k) out[k] = own(Codec::column(block, k, scale));
+    for (int k = 0; k < kBlockCols; ++k) out[k] = own(Codec::column(block, k) * scale);
   } else {
     const float scale = own(load_f16(block)), minimum = Codec::kHasMinimum ? own(Codec::minimum(block)) : 0;
     unroll<kGroups>([&](auto g) LB_LAMBDA {

@@ -89,23 +89,38 @@ LB_NOINLINE void integer_tile(const u8* weights, i64 panel_stride, i64 blocks, c
 template <class Codec, int kTokens, int kPanels, class Fetcher>
 LB_NOINLINE void float_tile(const u8* block, i64 panel_stride, i64 blocks, const float* x, i64 x_stride,
                             float* out, Fetcher ahead) {
-  F sums[kTokens][kPanels], scales[kPanels];
-  unroll<kTokens * kPanels>([&](auto i) LB_LAMBDA { sums[i / kPanels][i % kPanels] = zeros(); });
+  constexpr bool kScaled = Codec::kHeader > 0;
+  F sums[kTokens][kPanels], scaled[kTokens][kPanels];
+  auto each_sum = [&](auto body) LB_LAMBDA {
+    unroll<kTokens>([&](auto t) LB_LAMBDA { unroll<kPanels>([&](auto p) LB_LAMBDA { body(t, p); }); });
+  };
+  auto add_group = [&](int group) LB_LAMBDA {
+    unroll<kPanels>([&](auto p) LB_LAMBDA { ahead.at_group(block + p * panel_stride, group); });
+    unroll<4 * kPanels>([&](auto i) LB_LAMBDA {
+      const int k = 4 * group + i / kPanels, p = i % kPanels;
+      const F column = Codec::column(block + p * panel_stride, k);
+      unroll<kTokens>([&](auto t)
+                          LB_LAMBDA { sums[t][p] = fma(column, splat(x[t * x_stride + k]), sums[t][p]); });
+    });
+  };
+
+  each_sum([&](auto t, auto p) LB_LAMBDA { sums[t][p] = scaled[t][p] = zeros(); });
   for (i64 b = 0; b < blocks; ++b, block += Codec::kBytes, x += kBlockCols) {
     ahead.at_block(b);
-    unroll<kPanels>([&](auto p) LB_LAMBDA { scales[p] = Codec::scale(block + p * panel_stride); });
-    for (int k = 0; k < kBlockCols; ++k) {
-      unroll<kPanels>([&](auto p) LB_LAMBDA {
-        if (k % 4 == 0) ahead.at_group(block + p * panel_stride, k / 4);
-        const F column = Codec::column(block + p * panel_stride, k, scales[p]);
-        unroll<kTokens>([&](auto t)
-                            LB_LAMBDA { sums[t][p] = fma(column, splat(x[t * x_stride + k]), sums[t][p]); });
+    if constexpr (kTokens == 1) {
+      unroll<kGroups>(add_group);
+    } else {
+      for (int group = 0; group < kGroups; ++group) add_group(group);
+    }
+    if constexpr (kScaled) {
+      each_sum([&](auto t, auto p) LB_LAMBDA {
+        scaled[t][p] = fma(sums[t][p], Codec::scale(block + p * panel_stride), scaled[t][p]);
+        sums[t][p] = zeros();
       });
     }
   }
-  unroll<kTokens * kPanels>([&](auto i) LB_LAMBDA {
-    store(out + i / kPanels * kStrip + i % kPanels * kLanes, sums[i / kPanels][i % kPanels]);
-  });
+  each_sum([&](auto t, auto p)
+               LB_LAMBDA { store(out + t * kStrip + p * kLanes, kScaled ? scaled[t][p] : sums[t][p]); });
 }
 
 // `next` is the strip that this thread is likely to need next. It is fetched evenly during this one.

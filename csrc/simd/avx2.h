@@ -90,7 +90,6 @@ LB_BINARY(I, operator-, _mm256_sub_epi32)
 LB_BINARY(I, operator&, _mm256_and_si256)
 LB_BINARY(I, operator|, _mm256_or_si256)
 LB_BINARY(I, shift_left, _mm256_sllv_epi32)
-LB_BINARY(I, bytes_excess, _mm256_subs_epu8)
 #undef LB_BINARY
 
 LB_INLINE F fma(F a, F b, F c) {

@@ -103,7 +103,6 @@ LB_INLINE I operator|(I a, I b) { return {_mm512_or_si512(a.v, b.v)}; }
 LB_INLINE I shift_left(I a, int n) { return {_mm512_slli_epi32(a.v, n)}; }
 LB_INLINE I shift_left(I a, I n) { return {_mm512_sllv_epi32(a.v, n.v)}; }
 LB_INLINE I shift_right(I a, int n) { return {_mm512_srai_epi32(a.v, n)}; }
-LB_INLINE I bytes_excess(I a, I b) { return {_mm512_subs_epu8(a.v, b.v)}; }
 LB_INLINE I bytes_lookup(const u8* table, I index) {
   return {_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load128(table)), index.v)};
 }

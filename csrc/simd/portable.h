@@ -179,15 +179,12 @@ inline I each_byte(Byte byte) {
   for (int i = 0; i < 64; ++i) out[i] = u8(byte(i));
   return load_int(out);
 }
-// max(a - b, 0) on each of the 64 unsigned bytes.
-inline I bytes_excess(I a, I b) {
-  return each_byte([&](int i) {
-    const int difference = read_as<u8>(&a, i) - read_as<u8>(&b, i);
-    return difference > 0 ? difference : 0;
-  });
-}
+// Each of the 64 bytes picks one of sixteen entries by its low nibble, or 0 if its top bit is set.
 inline I bytes_lookup(const u8* table, I index) {
-  return each_byte([&](int i) { return table[read_as<u8>(&index, i)]; });
+  return each_byte([&](int i) {
+    const u8 byte = read_as<u8>(&index, i);
+    return byte & 0x80 ? 0 : table[byte & 15];
+  });
 }
 
 // Even and odd bytes multiply as 16-bit words: a form that compilers vectorise.
