@@ -4,4 +4,4 @@ from .attention import attend
 from .matmul import dequantize, gemv, lookup
 from .write import rotate_and_write
 
-__all__ = ["attend", "dequantize", "gemv", "rotate_and_write"]
+__all__ = ["attend", "dequantize", "gemv", "lookup", "rotate_and_write"]
