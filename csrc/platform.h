@@ -20,7 +20,8 @@
 #endif
 
 // Forced inlining keeps vectors in registers. Where they cannot be there anyway, it only slows the build.
-#if defined(LB_LEVEL_portable) || defined(LB_EMULATE) || defined(__SANITIZE_ADDRESS__)
+#if defined(LB_LEVEL_portable) || defined(LB_EMULATE) || defined(__SANITIZE_ADDRESS__) || \
+    (defined(__GNUC__) && !defined(__OPTIMIZE__))
 #define LB_INLINE inline
 #define LB_LAMBDA
 #elif defined(_MSC_VER)
