@@ -1,5 +1,9 @@
-// Routes each call to the kernels of one instruction set. This file itself uses none of them.
+// Checks each call, and routes it to the kernels of one instruction set. This file itself uses none of them.
 #include "api.h"
+
+#include <cstring>
+
+#include "checks.h"
 
 namespace lb {
 
@@ -27,14 +31,7 @@ const Kernels* const kBuilt[kLevelCount] = {
 #endif
 };
 
-}  // namespace
-}  // namespace lb
-
-using namespace lb;
-
-i64 lb_abi_version() { return kAbiVersion; }
-
-i64 lb_levels() {
+i64 runnable_levels() {
   CpuFeatures cpu = cpu_features();
 #if defined(LB_EMULATE)
   cpu.avx_vnni = cpu.avx512_vnni = cpu.avx2;
@@ -45,28 +42,72 @@ i64 lb_levels() {
   return levels;
 }
 
+// The CPU is asked once, because cpuid takes microseconds in a virtual machine.
+const i64 kLevels = runnable_levels();
+
+// The block call whose unfinished work lies in this thread's scratch memory. There is none while `step` is 0.
+struct PausedCall {
+  i64 step, level, threads;
+  Block block;
+  Call call;
+};
+thread_local PausedCall paused;
+
+bool resumes(const PausedCall& call) { return !std::memcmp(&call, &paused, sizeof call); }
+
+}  // namespace
+}  // namespace lb
+
+using namespace lb;
+
+i64 lb_abi_version() { return kAbiVersion; }
+
+i64 lb_levels() { return kLevels; }
+
 i64 lb_block(i64 level, i64 threads, const Block* block, const Call* call, i64 step) {
-  return kBuilt[level]->block(*block, *call, step, int(threads));
+  Checks checks(kLevels, level, threads);
+  checks.block_call(block, call);
+  if (checks.status()) return checks.status();
+  if (step && !resumes({step, level, threads, *block, *call})) return kBadStep;
+  paused.step = 0;
+  const i64 next = kBuilt[level]->block(*block, *call, step, int(threads));
+  if (next > 0) paused = {next, level, threads, *block, *call};
+  return next;
 }
 
 i64 lb_linear(i64 level, i64 threads, const Linear* linear, void* input, void* output, DType dtype,
               i64 tokens) {
+  Checks checks(kLevels, level, threads);
+  checks.linear_call(linear, {input, dtype}, {output, dtype}, tokens);
+  if (checks.status()) return checks.status();
+  paused.step = 0;
   return kBuilt[level]->linear(*linear, {input, dtype}, {output, dtype}, tokens, int(threads));
 }
 
 i64 lb_quantize(i64 level, i64 threads, const Linear* target, void* source, DType dtype,
                 const float* importance) {
+  Checks checks(kLevels, level, threads);
+  checks.quantize_call(target, {source, dtype});
+  if (checks.status()) return checks.status();
   return kBuilt[level]->quantize(*target, {source, dtype}, importance, int(threads));
 }
 
 i64 lb_gather(i64 level, i64 threads, const Linear* table, const float* codebook, const i64* ids, i64 count,
               void* output, DType dtype) {
+  Checks checks(kLevels, level, threads);
+  checks.gather_call(table, codebook, ids, count, {output, dtype});
+  if (checks.status()) return checks.status();
   kBuilt[level]->gather(*table, codebook, ids, count, {output, dtype}, int(threads));
   return kDone;
 }
 
 double lb_read_rate(i64 level, i64 threads, const void* data, i64 bytes) {
-  return kBuilt[level]->read_rate(data, bytes, int(threads));
+  Checks checks(kLevels, level, threads);
+  checks.read_call(data, bytes);
+  return checks.status() ? double(checks.status()) : kBuilt[level]->read_rate(data, bytes, int(threads));
 }
 
-double lb_multiply_rate(i64 level, i64 threads) { return kBuilt[level]->multiply_rate(int(threads)); }
+double lb_multiply_rate(i64 level, i64 threads) {
+  const Checks checks(kLevels, level, threads);
+  return checks.status() ? double(checks.status()) : kBuilt[level]->multiply_rate(int(threads));
+}

@@ -1,7 +1,7 @@
 // The C interface of the native core, mirrored by ipex_lowbit/backends/cpu/abi.py.
 //
-// Every field is eight bytes wide, so no compiler pads a struct. The core trusts its arguments: the Python
-// side checks every shape, dtype and index first.
+// Every field is eight bytes wide, so no compiler pads a struct. Each function checks its arguments first
+// (checks.h), and writes nothing if it refuses them. It cannot see how much memory lies behind a pointer.
 #pragma once
 
 #include <cstdint>
@@ -13,11 +13,31 @@ namespace lb {
 using i64 = std::int64_t;
 using u8 = std::uint8_t;
 
-constexpr i64 kAbiVersion = 1;
+constexpr i64 kAbiVersion = 2;
+constexpr i64 kMaxHeadDim = 512, kMaxWide = 32;
 
 enum Level : i64 { kPortable, kAvx2, kAvxVnni, kAvx512Vnni, kLevelCount };
 enum DType : i64 { kF32, kF16, kBF16, kBool };
-enum Status : i64 { kDone = 0, kOutOfMemory = -1, kNotFinite = -2, kTooLarge = -3 };
+
+enum Status : i64 {
+  kDone = 0,
+  kOutOfMemory = -1,
+  kNotFinite = -2,
+  kTooLarge = -3,
+  kBadLevel = -4,
+  kBadThreads = -5,
+  kBadFormat = -6,
+  kBadDType = -7,
+  kBadCacheFormat = -8,
+  kBadNorm = -9,
+  kBadActivation = -10,
+  kBadGate = -11,
+  kBadFlag = -12,
+  kBadSize = -13,
+  kBadStep = -14,
+  kBadIndex = -15,
+  kNullPointer = -16,
+};
 
 // Weight formats; docs/checkpoints.md gives their bytes. kDense is a plain row-major float matrix.
 enum Format : i64 {
@@ -117,10 +137,11 @@ struct Kernels {
 
 extern "C" {
 LB_EXPORT lb::i64 lb_abi_version();
-// One bit per Level that both this build and this CPU have. The calls below take one of them.
+// One bit per Level that both this build and this CPU have. The calls below take one of them, and
+// return a Status.
 LB_EXPORT lb::i64 lb_levels();
 // A long call pauses now and then, so that Python can take a signal: a positive result is the step at which
-// the same thread calls again.
+// the same thread calls again, with the same arguments and no other block or linear call in between.
 LB_EXPORT lb::i64 lb_block(lb::i64 level, lb::i64 threads, const lb::Block*, const lb::Call*, lb::i64 step);
 LB_EXPORT lb::i64 lb_linear(lb::i64 level, lb::i64 threads, const lb::Linear*, void* input, void* output,
                             lb::DType dtype, lb::i64 tokens);
@@ -128,7 +149,7 @@ LB_EXPORT lb::i64 lb_quantize(lb::i64 level, lb::i64 threads, const lb::Linear* 
                               lb::DType dtype, const float* importance);
 LB_EXPORT lb::i64 lb_gather(lb::i64 level, lb::i64 threads, const lb::Linear*, const float* codebook,
                             const lb::i64* ids, lb::i64 count, void* output, lb::DType dtype);
-// The machine's limits, in bytes and int8 multiply-adds per second.
+// The machine's limits, in bytes and int8 multiply-adds per second, or a negative Status.
 LB_EXPORT double lb_read_rate(lb::i64 level, lb::i64 threads, const void* data, lb::i64 bytes);
 LB_EXPORT double lb_multiply_rate(lb::i64 level, lb::i64 threads);
 }

@@ -10,8 +10,6 @@
 namespace lb {
 namespace {
 
-constexpr i64 kMaxHeadDim = 512, kMaxWide = 32;
-
 LB_INLINE F splat_bf16(const u8* p) {
   std::uint16_t half;
   std::memcpy(&half, p, sizeof half);
