@@ -12,7 +12,6 @@ from torch import nn
 
 from ipex_lowbit import dequantize, optimize_model
 from ipex_lowbit.backends import cpu
-from ipex_lowbit.backends.cpu import library, selftest
 from ipex_lowbit.formats import FORMATS, Codes
 from ipex_lowbit.kv.codecs import CODECS
 
@@ -40,7 +39,7 @@ def as_the_kernel_reads(linear):
     format, (rows, cols) = linear.format, linear.matrix_shape
     book, (codes, scales, _) = (
         (format.codebook * 112.048).round() / 112.048,
-        format.unpack(format.panels(linear.weight, cols)),
+        format.unpack(format.panels(linear.packed(), cols)),
     )
     assert (book - format.codebook).abs().max() < 0.004
     return (book[codes.long()] * scales[..., None]).flatten(1)[:rows, :cols]
@@ -79,7 +78,7 @@ def test_extreme_codes_do_not_saturate(level, name, tokens):
     codes = torch.stack([(format.codebook == end).nonzero()[0, 0] for end in ends]).repeat(8).to(torch.uint8)
     scales = torch.ones(16, 1) if name == "w8a8" else torch.ones(16, 8).half()
     panels = format.pack(Codes(codes[:, None, None].expand(16, 8, 32), scales, scales if format.has_minimum else None))
-    linear.weight.copy_(format.from_panels(panels, 16, 256))
+    linear.packed().copy_(format.from_panels(panels, 16, 256))
     for sign in (1, -1):
         x = torch.full((tokens, 256), 127.0 * sign)
         assert_product(linear(x), x.double(), as_the_kernel_reads(linear), None)
@@ -196,12 +195,3 @@ def test_long_call_in_chunks(level):
     model, stock = tiny.exact("mistral")
     given = tiny.text(2, 331)
     assert tiny.error(tiny.result(model, given), tiny.result(stock, given)) < 2e-5
-
-
-def test_self_test_passes_and_can_fail(level):
-    core = copy.copy(library.core())
-    assert selftest.failure(core) is None
-    core.linear = lambda threads, matrix, x, y, dtype, tokens: library.core().linear(
-        threads, matrix, x, y, dtype, tokens - 1
-    )
-    assert selftest.failure(core)

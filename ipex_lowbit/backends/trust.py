@@ -1,5 +1,6 @@
 """A fast path that this project could not run on the user's device is compared with the reference before it is used."""
 
+import os
 import threading
 import warnings
 from collections.abc import Callable
@@ -9,12 +10,23 @@ from torch import Tensor
 
 from ..errors import FallbackWarning
 
-# Sixteen-bit results are within 1e-3. A wrong layout, sign or scale is far outside this.
+# Sixteen-bit results are within 1e-3, of their norm and of their largest element. A wrong layout, sign or scale is far
+# outside this.
 _TOLERANCE = 1e-2
-_lock = threading.RLock()
+lock = threading.RLock()  # Held while a self-test runs.
 verdicts: dict[tuple[str, torch.device], str | None] = {}  # What went wrong with each path tried so far, if anything.
 
 Comparison = Callable[[], list[tuple[Tensor, Tensor]]]
+
+
+def _renew_lock() -> None:
+    """The thread that held the lock at a fork does not exist in the child."""
+    global lock
+    lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
 
 
 def sample(*shape: int) -> Tensor:
@@ -27,8 +39,11 @@ def _problem(compare: Comparison) -> str | None:
         with torch.no_grad():
             for got, expected in compare():
                 got, expected = got.cpu().float(), expected.cpu().float()
-                error = float((got - expected).norm() / expected.norm())
-                if got.shape != expected.shape or not error <= _TOLERANCE:
+                if got.shape != expected.shape:
+                    return f"its result has the shape {tuple(got.shape)}, not {tuple(expected.shape)}"
+                off = (got - expected).abs()
+                error = float(torch.maximum(off.norm() / expected.norm(), off.max() / expected.abs().max()))
+                if not error <= _TOLERANCE:
                     return f"its result is off by {error:.1e}"
     except Exception as error:  # A missing op, a failed compile, a driver fault: all mean the same here.
         return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
@@ -38,7 +53,7 @@ def _problem(compare: Comparison) -> str | None:
 def trusted(path: str, device: torch.device, compare: Comparison) -> bool:
     """`compare` gives pairs of results and expected results. It runs once for each path and device."""
     if (path, device) not in verdicts:
-        with _lock:
+        with lock:
             if (path, device) not in verdicts:
                 problem = verdicts[path, device] = _problem(compare)
                 if problem:

@@ -1,38 +1,60 @@
-"""The structs of csrc/api.h, as bytes. Every address that native code gets passes through here."""
+"""The numbers, layouts and statuses of csrc/api.h. Every address that native code gets passes through here."""
 
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...errors import Unsupported
-from ...formats import FORMATS, Format
+from ...formats import FORMATS
 from ...formats.base import NotFinite
 from ...kv.codecs import CODECS
 
-VERSION = 1
+VERSION = 2
 LEVELS = ("portable", "avx2", "avx-vnni", "avx512-vnni")
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 MASK_DTYPES = {**DTYPES, torch.bool: 3}
 FORMAT_NUMBERS = {name: number for number, name in enumerate(FORMATS, 1)}
 CACHE_NUMBERS = {name: number for number, name in enumerate(CODECS)}
-OUT_OF_MEMORY, NOT_FINITE, TOO_LARGE = -1, -2, -3
+OUT_OF_MEMORY, NOT_FINITE, TOO_LARGE, BAD_INDEX = -1, -2, -3, -15
+REFUSALS = {
+    -4: "the instruction set is unknown, or this build or CPU lacks it",
+    -5: "the thread count is not between 1 and 4096",
+    -6: "a weight format is unknown, or has no such kernel",
+    -7: "a dtype is unknown",
+    -8: "the cache format is unknown",
+    -9: "a norm is of an unknown kind",
+    -10: "the activation is unknown",
+    -11: "the gate is of an unknown kind",
+    -12: "a flag is neither 0 nor 1, or cross attention is causal",
+    -13: "a size is out of range, or does not fit the other sizes",
+    -14: "the step is not where this thread paused, or another call, such as a signal handler's, came in between",
+    BAD_INDEX: "a token id or a channel number is out of range",
+    -16: "a required pointer is null",
+}
 PLAIN = (Tensor, nn.Parameter)
 
 LINEAR = struct.Struct("9q")
 CALL = struct.Struct("30q")
 NO_ARRAY = (0, 0)
-NO_LINEAR = bytes(LINEAR.size)
-_MOST_W8A8_COLUMNS = 2**31 // 128**2  # A row's sum stays in int32.
 
 
-def fields(*values: int | float | bytes) -> bytes:
-    return b"".join(
-        each if isinstance(each, bytes) else struct.pack("d" if isinstance(each, float) else "q", each)
-        for each in values
-    )
+def _not_in_host_memory(tensor: Tensor) -> Unsupported:
+    return Unsupported(f"a {type(tensor).__name__} on {tensor.device} is not in plain host memory")
+
+
+def alias(tensor: Tensor) -> Tensor:
+    """A second tensor on the same storage, which keeps its memory, shape and dtype whatever is assigned to the first.
+
+    `data` makes it without releasing the GIL, so unlike `detach()` it cannot meet another thread's assignment halfway.
+    """
+    try:
+        if type(tensor) in PLAIN:
+            return tensor.data
+    except RuntimeError:  # Under vmap a tensor has no data.
+        pass
+    raise _not_in_host_memory(tensor)
 
 
 def address(tensor: Tensor) -> int:
@@ -42,7 +64,7 @@ def address(tensor: Tensor) -> int:
     except RuntimeError:  # Under vmap a tensor has no storage.
         where = 0
     if where < 4096 or where % tensor.element_size():
-        raise Unsupported(f"a {type(tensor).__name__} on {tensor.device} is not in plain host memory")
+        raise _not_in_host_memory(tensor)
     return where
 
 
@@ -56,29 +78,6 @@ def array(tensor: Tensor | None, shape: Sequence[int] | None = None) -> tuple[in
     return address(tensor), DTYPES[tensor.dtype]
 
 
-def packed_matrix(format: Format, packed: Tensor, cols: int, bias: Tensor | None = None, *scales: int) -> bytes:
-    rows = len(packed)
-    return LINEAR.pack(
-        FORMAT_NUMBERS[format.name], rows, cols, address(packed), 0, *array(bias, (rows,)), *(scales or (0, 0))
-    )
-
-
-def dense_matrix(weight: Tensor, bias: Tensor | None, shape: tuple[int, ...]) -> bytes:
-    return LINEAR.pack(0, *shape, *array(weight, shape), *array(bias, shape[:1]), 0, 0)
-
-
-def linear(module: Any) -> bytes:
-    cols = module.in_features
-    if type(module) is nn.Linear:
-        return dense_matrix(module.weight, module.bias, (module.out_features, cols))
-    scales = []
-    if module.format_name == "w8a8":
-        if cols > _MOST_W8A8_COLUMNS or {module.input_scale.dtype, module.static_scale.dtype} != {torch.float32}:
-            raise Unsupported("a w8a8 linear is too wide, or its scales are not float32")
-        scales = [array(module.input_scale, (cols,))[0], array(module.static_scale, (1,))[0]]
-    return packed_matrix(module.format, module.packed(), cols, module.bias, *scales)
-
-
 def run_block(run: Callable[..., int], block: bytes, call: bytes) -> None:
     threads = torch.get_num_threads()
     step = run(threads, block, call, 0)
@@ -89,7 +88,11 @@ def run_block(run: Callable[..., int], block: bytes, call: bytes) -> None:
 
 
 def check(status: int) -> None:
+    """Raises for every status but success."""
     if status == OUT_OF_MEMORY:
         raise MemoryError("The native core could not allocate its scratch memory.")
     if status == NOT_FINITE:
         raise NotFinite
+    if status:
+        reason = REFUSALS.get(status, f"it gave the status {status}")
+        raise (IndexError if status == BAD_INDEX else ValueError)(f"The native core refused a call: {reason}.")

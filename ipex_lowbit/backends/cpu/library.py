@@ -5,39 +5,19 @@ import functools
 import os
 import sys
 import warnings
-from ctypes import c_char_p, c_double, c_int64, c_void_p
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from ...errors import FallbackWarning, unknown
-from . import abi
+from .. import trust
+from . import abi, selftest
+from .functions import Core
 
 LEVEL_VARIABLE = "IPEX_LOWBIT_CPU"
 PATH = Path(__file__).with_name("_core.pyd" if sys.platform == "win32" else "_core.so")
-_SIGNATURES = {
-    "block": (c_int64, c_char_p, c_char_p, c_int64),
-    "linear": (c_int64, c_char_p, c_void_p, c_void_p, c_int64, c_int64),
-    "quantize": (c_int64, c_char_p, c_void_p, c_int64, c_void_p),
-    "gather": (c_int64, c_char_p, c_void_p, c_void_p, c_int64, c_void_p, c_int64),
-    "read_rate": (c_double, c_void_p, c_int64),
-    "multiply_rate": (c_double,),
-}
-
-
-class Core:
-    """The library at one instruction set. Each function takes the thread count first, and releases the GIL."""
-
-    def __init__(self, library: ctypes.CDLL, level_name: str) -> None:
-        self.level_name = level_name
-
-        def bind(name: str) -> functools.partial:
-            function, (result, *arguments) = getattr(library, f"lb_{name}"), _SIGNATURES[name]
-            function.restype, function.argtypes = result, [c_int64, c_int64, *arguments]
-            return functools.partial(function, abi.LEVELS.index(level_name))
-
-        self.block, self.linear, self.quantize, self.gather, self.read_rate, self.multiply_rate = map(bind, _SIGNATURES)
 
 
 @functools.cache
@@ -51,11 +31,24 @@ def cores() -> dict[str, Core]:
     return {name: Core(library, name) for number, name in enumerate(abi.LEVELS) if levels >> number & 1}
 
 
-@functools.cache
+def _once(choose: Callable[[], Core | None]) -> Callable[[], Core | None]:
+    """Like `functools.cache`, but threads that arrive together wait for one result."""
+    chosen: list[Core | None] = []
+
+    @functools.wraps(choose)
+    def first_choice() -> Core | None:
+        if not chosen:
+            with trust.lock:
+                if not chosen:
+                    chosen.append(choose())
+        return chosen[0]
+
+    return first_choice
+
+
+@_once
 def core() -> Core | None:
     """The highest level that is allowed and passes its self-test, or None for the torch back end."""
-    from .selftest import failure  # It runs on this module's functions.
-
     ceiling = os.environ.get(LEVEL_VARIABLE) or abi.LEVELS[-1]
     if ceiling == "torch":
         return None
@@ -68,16 +61,16 @@ def core() -> Core | None:
             f"The native core is missing ({error}), so the much slower torch back end runs. "
             "Install a C++17 compiler and reinstall ipex-lowbit."
         )
-        warnings.warn(message, FallbackWarning, stacklevel=2)
+        warnings.warn(message, FallbackWarning, stacklevel=3)
         return None
     for name in reversed(abi.LEVELS[: abi.LEVELS.index(ceiling) + 1]):
         if name in available:
-            if not (problem := failure(available[name])):
+            if not (problem := selftest.failure(available[name])):
                 return available[name]
             warnings.warn(
                 f"The {name} kernels failed their self-test ({problem}) and are not used.",
                 FallbackWarning,
-                stacklevel=2,
+                stacklevel=3,
             )
     return None
 

@@ -1,0 +1,42 @@
+"""The exported functions of csrc/api.h, bound to one instruction set."""
+
+import ctypes
+import functools
+from ctypes import c_char_p, c_double, c_int64, c_void_p
+from typing import Any
+
+from . import abi
+
+_SIGNATURES = {
+    "block": (c_int64, c_char_p, c_char_p, c_int64),
+    "linear": (c_int64, c_char_p, c_void_p, c_void_p, c_int64, c_int64),
+    "quantize": (c_int64, c_char_p, c_void_p, c_int64, c_void_p),
+    "gather": (c_int64, c_char_p, c_void_p, c_void_p, c_int64, c_void_p, c_int64),
+    "read_rate": (c_double, c_void_p, c_int64),
+    "multiply_rate": (c_double,),
+}
+
+
+def _checked_rate(rate: Any, *_: Any) -> Any:
+    if rate < 0:
+        abi.check(int(rate))
+    return rate
+
+
+class Core:
+    """The library at one instruction set. Each function takes the thread count first, and releases the GIL.
+
+    The kernels return a status for `abi.check`. The two rates raise.
+    """
+
+    def __init__(self, library: ctypes.CDLL, level_name: str) -> None:
+        self.level_name = level_name
+
+        def bind(name: str) -> functools.partial:
+            function, (result, *arguments) = getattr(library, f"lb_{name}"), _SIGNATURES[name]
+            function.restype, function.argtypes = result, [c_int64, c_int64, *arguments]
+            if result is c_double:
+                function.errcheck = _checked_rate
+            return functools.partial(function, abi.LEVELS.index(level_name))
+
+        self.block, self.linear, self.quantize, self.gather, self.read_rate, self.multiply_rate = map(bind, _SIGNATURES)

@@ -1,0 +1,117 @@
+"""Tests the matmuls, the embedding lookup and the quantizer, in every format and dtype."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ....formats import BLOCK, FORMATS, BlockFormat, Format
+from .. import abi, structs
+from ..functions import Core
+from .samples import UNROUNDED, Matrix, Samples, require_close, require_done, unwritten
+
+# Five panels are one task of the one-token matmul and two left over. The last panel and the last block are partial.
+_SHAPE = _ROWS, _COLS = 72, 72
+# Each height of a tile is a kernel of its own, and from 24 tokens on the weights are decoded in advance.
+_TOKENS = (1, 2, 3, 4, 5, 6, 25)
+_SUM_ERROR = 2e-6  # Of a float32 sum, against the sum of its terms' sizes.
+# Candidates of the scale search that tie leave errors up to 8% apart, once the scale is rounded to fp16.
+_TIE = 0.1
+
+
+def check(core: Core, samples: Samples) -> None:
+    x, bias = _Activations(samples), samples.uniform(-1, 1, _ROWS).bfloat16()
+    for dtype in abi.DTYPES:
+        weights = samples.weights(*_SHAPE).to(dtype)
+        matrix = structs.dense_matrix(weights, bias.to(dtype), _SHAPE)
+        _check_matmul(core, f"dense {dtype}", matrix, x.by_block, x.by_block.double(), weights.double(), bias)
+    for format in FORMATS.values():
+        sample = samples.matrix(format, *_SHAPE)
+        if format.name == "w8a8":
+            _check_w8a8(core, format, sample, x, bias)
+        else:
+            matrix = structs.packed_matrix(format, sample.packed, _SHAPE, bias)
+            seen = x.by_block.double() if format.name in UNROUNDED else x.rounded_by_block
+            _check_matmul(core, format.name, matrix, x.by_block, seen, sample.multiplied, bias)
+            _check_lookup(core, format, matrix, sample.values)
+        _check_quantizer(core, format, samples)
+
+
+class _Activations:
+    """Numbers that every dtype holds exactly, and whose rounding to int8 has no ties."""
+
+    def __init__(self, samples: Samples) -> None:
+        shape = (sum(_TOKENS), _COLS)
+        codes = samples.integers(-127, 127, *shape).double()
+        codes[:, ::BLOCK] = codes[-1] = 127
+        codes[-2] = -127
+        fractions = samples.integers(-1, 1, *shape).double() / 4 * (codes.abs() < 60)
+        steps = torch.exp2(samples.integers(-8, -5, shape[0], _COLS // BLOCK + 1).double())
+        steps = steps[..., None].expand(-1, -1, BLOCK).flatten(1)[:, :_COLS]
+        self.codes, self.unrounded, self.token_steps = codes, codes + fractions, steps[:, :1]
+        self.by_block, self.rounded_by_block = self.unrounded * steps, codes * steps
+        self.channel_scales = torch.exp2(samples.integers(-1, 1, _COLS).float())
+
+
+def _check_w8a8(core: Core, format: Format, sample: Matrix, x: _Activations, bias: Tensor) -> None:
+    for name, static_step, steps in (("w8a8", 0, x.token_steps), ("static w8a8", 1 / 64, 1 / 64)):
+        scales = (x.channel_scales, torch.tensor([static_step], dtype=torch.float32))
+        matrix = structs.packed_matrix(format, sample.packed, _SHAPE, bias, scales)
+        _check_matmul(core, name, matrix, x.unrounded * steps / x.channel_scales, x.codes * steps, sample.values, bias)
+
+
+def _check_matmul(core: Core, name: str, matrix: bytes, x: Tensor, seen: Tensor, weights: Tensor, bias: Tensor) -> None:
+    """`seen` is `x` after the rounding that the format applies."""
+    expected = seen @ weights.T + bias
+    sum_error = _SUM_ERROR * (seen.abs().sum(1, keepdim=True) * weights.abs().amax(1) + bias.abs())
+    for dtype, number in abi.DTYPES.items():
+        given, y = x.to(dtype), unwritten(len(x), _ROWS, dtype=dtype)
+        bound, first = sum_error + torch.finfo(dtype).eps * expected.abs(), 0
+        for tokens in _TOKENS:
+            rows = (each.data_ptr() + first * each.stride(0) * dtype.itemsize for each in (given, y))
+            require_done(core.linear(1, matrix, *rows, number, tokens), f"the {name} matmul on {dtype}")
+            first += tokens
+        for kind, part in (("one-token", slice(1)), ("many-token", slice(1, None))):
+            require_close(y[part], expected[part], bound[part], f"the {kind} {name} matmul on {dtype}")
+
+
+def _check_lookup(core: Core, format: Format, table: bytes, values: Tensor) -> None:
+    ids, expected = torch.arange(_ROWS - 1, -1, -1), values.flip(0)
+    codebook = format.codebook.data_ptr() if isinstance(format, BlockFormat) else None
+    for dtype, number in abi.DTYPES.items():
+        rows, what = unwritten(*_SHAPE, dtype=dtype), f"the {format} embedding lookup (gather) to {dtype}"
+        require_done(core.gather(1, table, codebook, ids.data_ptr(), _ROWS, rows.data_ptr(), number), what)
+        require_close(rows, expected.to(dtype).double(), 0, what)
+
+
+def _check_quantizer(core: Core, format: Format, samples: Samples) -> None:
+    shape = _, cols = 19, 40
+    # Each dtype holds these weights exactly.
+    weights = samples.weights(*shape).bfloat16().half().float()
+    importance = samples.uniform(0.1, 1, cols).square()
+    reference = format.quantize(weights, importance)
+    passed = reference
+    for dtype, number in abi.DTYPES.items():
+        source, packed, what = weights.to(dtype), torch.zeros_like(reference), f"the {format} quantizer on {dtype}"
+        target = structs.packed_matrix(format, packed, shape)
+        require_done(core.quantize(1, target, source.data_ptr(), number, importance.data_ptr()), what)
+        if not torch.equal(packed, passed):
+            _require_as_good(format, packed, reference, weights, importance, what)
+            passed = packed
+
+
+def _require_as_good(
+    format: Format, packed: Tensor, reference: Tensor, weights: Tensor, importance: Tensor, what: str
+) -> None:
+    """Two candidates of the scale search can tie, so a block may differ if it is about as close to its weights."""
+    cols = weights.shape[1]
+    got, expected = (format.dequantize(each, cols).double() for each in (packed, reference))
+    if format.code_bits > 8 or format.name in ("sym_int8", "w8a8"):  # These have no search.
+        return require_close(got, expected, 0, what)
+
+    def blocks(values: Tensor) -> Tensor:
+        return F.pad(values.double(), (0, -cols % BLOCK)).unflatten(-1, (-1, BLOCK))
+
+    squares = blocks(weights).square()
+    cost = (squares + squares.mean(-1, keepdim=True)).sqrt() * blocks(importance)
+    got, expected = ((cost * blocks(each - weights).square()).sum(-1).sqrt() for each in (got, expected))
+    require_close(got, expected, _TIE * expected, what)

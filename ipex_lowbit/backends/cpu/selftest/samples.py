@@ -1,0 +1,82 @@
+"""The self-test's inputs, and how it judges results."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ....formats import BLOCK, PANEL, BlockFormat, Codes, Format
+from ....formats.base import ceil_div
+from .. import abi
+
+UNROUNDED = ("fp8_e4m3", "fp8_e5m2", "fp16", "bf16")  # These formats multiply floats. The others round them to int8.
+_NF4_STEPS = 112.048  # The matmul holds NF4's code book as whole numbers, as csrc/kernels/codecs.h says.
+
+
+class Mismatch(Exception):
+    """The message names the kernel that gave a wrong result."""
+
+
+def require_done(status: int, what: str) -> None:
+    if status == abi.OUT_OF_MEMORY:
+        abi.check(status)
+    if status:
+        raise Mismatch(f"{what} gave the status {status}")
+
+
+def require_close(got: Tensor, expected: Tensor, bound: Tensor | float, what: str) -> None:
+    """Every element must be within its bound, which a NaN never is."""
+    errors = (got.double() - expected).abs()
+    if not (errors <= bound).all():
+        raise Mismatch(f"{what} is off by {float(errors.max()):.1e}")
+
+
+def unwritten(*shape: int, dtype: torch.dtype) -> Tensor:
+    """An output in which an element that the kernel leaves out cannot pass."""
+    return torch.full(shape, torch.nan, dtype=dtype)
+
+
+class Matrix(NamedTuple):
+    packed: Tensor
+    values: Tensor  # In float64.
+    multiplied: Tensor  # The values as the matmul reads them.
+
+
+class Samples:
+    """Uniform random numbers, which unlike normal ones are the same on every CPU. They use no global state."""
+
+    def __init__(self) -> None:
+        self._generator = torch.Generator("cpu").manual_seed(0)
+
+    def uniform(self, low: float, high: float, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=torch.float32).uniform_(low, high, generator=self._generator)
+
+    def integers(self, low: int, high: int, *shape: int) -> Tensor:
+        return torch.randint(low, high + 1, shape, generator=self._generator)
+
+    def weights(self, rows: int, cols: int) -> Tensor:
+        """A product with them is about as large as its input."""
+        return self.uniform(-2 * cols**-0.5, 2 * cols**-0.5, rows, cols)
+
+    def matrix(self, format: Format, rows: int, cols: int) -> Matrix:
+        """Random codes and scales. The first row has the lowest code throughout, and the second the highest."""
+        if not isinstance(format, BlockFormat):
+            weights = self.weights(rows, cols).bfloat16().float()
+            packed = format.quantize(weights, self.uniform(1, 1, cols))
+            values = format.dequantize(packed, cols).double()
+            return Matrix(packed, values, values)
+        book, shape = format.codebook, (ceil_div(rows, PANEL) * PANEL, ceil_div(cols, BLOCK))
+        ordered = book.argsort()[: int(book.isfinite().sum())]
+        codes = ordered.take(self.integers(0, len(ordered) - 1, *shape, BLOCK)).to(torch.uint8)
+        codes[0], codes[1] = ordered[0], ordered[-1]
+        low, high = float(book[ordered[0]]), float(book[ordered[-1]])
+        step = 5 * cols**-0.5 / (high - low)
+        scales = self.uniform(step / 2, step, *shape)
+        scales = scales[:, :1] if format.panel_header else scales.half()
+        minimums = (scales.float() * (-high / 2)).half() if format.has_minimum else None
+        matrix = Codes(codes, scales, minimums)
+        values = multiplied = format.weights(matrix)[:rows, :cols].double()
+        if format.name == "nf4":
+            whole = (format.values(codes).double() * _NF4_STEPS).round() / _NF4_STEPS
+            multiplied = (whole * scales[..., None]).flatten(1)[:rows, :cols]
+        return Matrix(format.from_panels(format.pack(matrix), rows, cols), values, multiplied)

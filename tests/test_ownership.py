@@ -1,0 +1,112 @@
+"""Native code reads only memory that its call holds, whatever happens to a module's tensors meanwhile."""
+
+
+import pytest
+import tiny
+import torch
+from struct_fields import BLOCK, linear_fields, read
+from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from ipex_lowbit import optimize_model
+from ipex_lowbit.backends import cpu
+from ipex_lowbit.backends.call import LayerCall
+from ipex_lowbit.backends.cpu import library, structs
+from ipex_lowbit.errors import Unsupported
+from ipex_lowbit.formats import FORMATS
+from ipex_lowbit.models import describe
+
+
+def lend_copies(model, monkeypatch):
+    """Gives each module tensors that nothing else shares. Returns what swaps their memory, as `.data =` does.
+
+    That in turn returns the addresses of the old memory that is still alive.
+    """
+    tensors = [each for each in (*model.parameters(), *model.buffers()) if type(each) in cpu.abi.PLAIN]
+    for module in model.modules():
+        if hasattr(module, "packed"):
+            tensors.append(packed := module.packed().clone())
+            monkeypatch.setattr(module, "packed", lambda packed=packed: packed, raising=False)
+
+    def swap():
+        old = {each.data_ptr(): StorageWeakRef(each.untyped_storage()) for each in tensors}
+        for each in tensors:
+            each.data = torch.zeros(1, dtype=each.dtype)
+        return {address for address, storage in old.items() if not storage.expired()}
+
+    return swap
+
+
+def addresses(data, fields):
+    pointers = (".weight", ".bias", ".scale", "input_scale", "static_scale")
+    return {
+        value for name, value in read(data, fields).items() if f".{name}".endswith(pointers) and name != "scale"
+    } - {0}
+
+
+@pytest.mark.parametrize("name", ["sym_int4", "w8a8", None])
+@pytest.mark.parametrize("family", ["gemma3", "phi-qk-norm"])
+def test_a_blocks_struct_keeps_its_memory(family, name, monkeypatch):
+    layer = optimize_model(tiny.build(family), name, optimize_llm=name is None).model.layers[0]
+    swap, block = lend_copies(layer, monkeypatch), cpu.NativeBlock(describe(layer))
+    call = LayerCall(torch.randn(1, 5, 72), None, None, True, None, 5, None, None)
+    expected, struct = block(call), block.struct
+    assert len(addresses(struct, BLOCK)) >= 13 and addresses(struct, BLOCK) <= swap()
+    assert torch.equal(block(call), expected)
+
+
+@pytest.mark.parametrize(
+    ("function", "name"), [("linear", "sym_int4"), ("linear", "w8a8"), ("linear", None), ("gather", "sym_int4")]
+)
+def test_a_single_call_keeps_its_memory(function, name, monkeypatch):
+    module = (nn.Linear if function == "linear" else nn.Embedding)(40, 20).requires_grad_(False)
+    module = optimize_model(module, name) if name else module
+    swap, native, seen = lend_copies(module, monkeypatch), getattr(library.core(), function), []
+    run, x = (cpu.linear, torch.randn(3, 40)) if function == "linear" else (cpu.embedding, torch.tensor([3, 39]))
+    expected = run(module, x)
+
+    def swapped_first(threads, matrix, *arguments):
+        seen.append(addresses(matrix, linear_fields()))
+        assert seen[0] <= swap()
+        return native(threads, matrix, *arguments)
+
+    monkeypatch.setattr(library.core(), function, swapped_first)
+    assert torch.equal(run(module, x), expected) and seen[0]
+
+
+def test_a_struct_frees_its_memory_without_the_garbage_collector():
+    weight = torch.ones(4, 4)
+    storage, matrix = StorageWeakRef(weight.untyped_storage()), structs.dense_matrix(weight, None, (4, 4))
+    del weight
+    assert not storage.expired()
+    del matrix
+    assert storage.expired()
+
+
+def test_tensors_that_changed_after_the_description_are_refused():
+    for name, _ in tiny.build("gemma3").model.layers[0].named_parameters():
+        layer = tiny.build("gemma3").model.layers[0]
+        block, parameter = describe(layer), layer.get_parameter(name)
+        whole = parameter.data
+        for changed in (whole[:-1].clone(), whole.to(torch.float8_e4m3fn), whole[..., :1].expand_as(whole)):
+            parameter.data = changed
+            with pytest.raises(Unsupported, match="contiguous floats"):
+                cpu.NativeBlock(block)
+
+
+def test_packed_bytes_must_fit_their_format_and_shape():
+    packed = FORMATS["sym_int4"].quantize(torch.randn(32, 64))
+    for name, tensor, shape in (
+        ("sym_int8", packed, (32, 64)),
+        ("sym_int4", packed, (48, 64)),
+        ("sym_int4", packed, (32, 96)),
+        ("sym_int4", packed.half(), (32, 64)),
+        ("sym_int4", packed[:1].expand(32, -1), (32, 64)),
+    ):
+        with pytest.raises(Unsupported, match=f"is no {name} matrix"):
+            structs.packed_matrix(FORMATS[name], tensor, shape)
+
+
+def test_an_input_narrower_than_the_matrix_never_reaches_the_core():
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        cpu.linear(optimize_model(nn.Linear(64, 8)), torch.ones(2, 32))
