@@ -3,7 +3,7 @@
 from typing import Any
 
 from .description import MLP, Attention, Block, Branch, Norm
-from .llama import gated_mlp, llama, self_attention
+from .llama import gated_mlp, llama, qk_norms, self_attention
 from .registry import describes
 
 
@@ -15,7 +15,8 @@ def text(layer: Any) -> Block:
 @describes("MllamaCrossAttentionDecoderLayer", package="transformers")
 def cross(layer: Any) -> Block:
     """Queries come from the text; keys and values from the image, once."""
-    attention = self_attention(layer.cross_attn, source="cross", causal=False, keys_are_polled=True)
+    attn = layer.cross_attn
+    attention = self_attention(attn, source="cross", causal=False, keys_are_polled=True, **qk_norms(attn))
     return Block(
         attention=Branch(Norm.of(layer.input_layernorm), attention, gate=layer.cross_attn_attn_gate),
         mlp=Branch(Norm.of(layer.post_attention_layernorm), gated_mlp(layer.mlp), gate=layer.cross_attn_mlp_gate),
