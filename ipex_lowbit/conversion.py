@@ -1,23 +1,23 @@
 """The steps of a conversion that `optimize_model` and the loaders share."""
 
-import contextlib
 import warnings
 
-import torch
 from torch import Tensor, nn
 
 from . import backends
 from .config import LowBitConfig
-from .errors import FallbackWarning, Unsupported
+from .errors import FallbackWarning
 from .formats.base import NotFinite, TooLarge
 from .hf import methods
 from .hf.saving import record_contents
 from .kv.codecs import CODECS
-from .models import describe
 from .nn.casts import protect_rope
-from .nn.fused import described_layers, fuse, unfuse
+from .nn.convert import has_matrix, match_class
+from .nn.fused import fuse, has_fused_decoder, unfuse
 from .nn.host import keep_on_host
+from .nn.packed import set_bytes_in_state_dict
 from .nn.patches import set_patch_matmuls
+from .rounding_twice import warn_of_lost_change
 from .selection import Target, token_embeddings
 
 
@@ -35,16 +35,15 @@ def pack(target: Target, matrix: Tensor, importance: Tensor | None = None) -> Te
         packed = backends.quantize(target.format, matrix, importance)
     except (NotFinite, TooLarge) as error:
         raise ValueError(f"{refusal}: {error}.") from None
-    return packed.view(torch.int8) if target.as_int8 else packed
+    warn_of_lost_change(target.format, matrix)
+    return packed
 
 
 def check_kv_cache(model: nn.Module, config: LowBitConfig) -> None:
     if config.kv_cache is None or not CODECS[config.kv_cache].quantized:
         return
-    for _, layer in described_layers(model) if config.optimize_llm else ():
-        with contextlib.suppress(Unsupported):
-            if describe(layer).attention.op.layer_idx is not None:
-                return
+    if config.optimize_llm and has_fused_decoder(model):
+        return
     cause = f"{type(model).__name__} has none" if config.optimize_llm else "optimize_llm is off"
     raise ValueError(f"kv_cache={config.kv_cache!r} needs a fused decoder layer, and {cause}.")
 
@@ -61,6 +60,8 @@ def expert_weights(model: nn.Module) -> dict[str, nn.Parameter]:
 
 def finish(model: nn.Module, config: LowBitConfig) -> None:
     """Everything after the weights are packed. Running it again changes only what the config changed."""
+    for module in filter(has_matrix, model.modules()):
+        match_class(module)
     for embedding in token_embeddings(model):
         keep_on_host(embedding, False)
     record_contents(model, config)
@@ -75,7 +76,8 @@ def finish(model: nn.Module, config: LowBitConfig) -> None:
         fuse(model, config.kv_cache, keep_float32=config.low_bit is None)
     else:
         unfuse(model)
-    methods.attach(model)
+    methods.attach(model, config)
+    set_bytes_in_state_dict(model, not methods.has_foreign_saver(model))
     if config.low_bit is not None and (experts := expert_weights(model)):
         size = sum(parameter.nbytes for parameter in experts.values())
         share = size / sum(parameter.nbytes for parameter in model.parameters())

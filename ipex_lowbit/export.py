@@ -9,11 +9,12 @@ from transformers import PreTrainedModel
 
 from .hf import internals, methods
 from .nn.casts import protect_rope
-from .nn.convert import uninstall
+from .nn.convert import has_matrix, match_class
 from .nn.fused import unfuse
 from .nn.host import keep_on_host
-from .nn.packed import packed_modules
+from .nn.packed import set_bytes_in_state_dict
 from .nn.patches import set_patch_matmuls
+from .nn.weight import PackedWeight
 from .selection import token_embeddings
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -31,22 +32,27 @@ def make_stock(model: Model, dtype: torch.dtype) -> Model:
         keep_on_host(embedding, False)
     unfuse(model)
     set_patch_matmuls(model, False)
-    floats: dict[nn.Module, tuple[torch.Tensor, nn.Parameter]] = {}
-    for _, module in list(packed_modules(model)):
-        packed, first = module.packed(), module.tied_with[0]
-        if first not in floats or not torch.equal(floats[first][0], packed):
-            matrix = module.dequantized().to(dtype)
-            floats[first] = (
-                packed,
-                nn.Parameter((matrix.T if module.stock_class is internals.Conv1D else matrix).contiguous()),
-            )
-        uninstall(module, floats[first][1])
+    floats: dict[tuple[int, bool], nn.Parameter] = {}  # One for each weight, however many modules share it.
+    weights = [
+        (table, name, weight)
+        for module in model.modules()
+        for table in (module._parameters, module._buffers)
+        for name, weight in table.items()
+        if type(weight) is PackedWeight
+    ]
+    for table, name, weight in weights:
+        if (key := (id(weight.matrix.tie), weight.transposed)) not in floats:
+            floats[key] = nn.Parameter(weight.to(dtype).clone(), requires_grad=False)
+        table[name] = floats[key]
     for part in model.modules():
-        if vars(part).pop("low_bit_config", None):
-            methods.detach(part)
-            if isinstance(part, PreTrainedModel):
-                internals.unmark_quantized(part)
-                part.config.dtype = dtype
+        if has_matrix(part):
+            match_class(part)
+        methods.detach(part)
+        set_bytes_in_state_dict(part, False)
+        vars(part).pop("low_bit_config", None)
+        if isinstance(part, PreTrainedModel):
+            internals.unmark_quantized(part)
+            part.config.dtype = dtype
     model.to(dtype).requires_grad_(False)
     protect_rope(model, False)
     return model

@@ -14,7 +14,7 @@ from .hf.internals import tqdm
 from .hf.quantizer import register_with
 from .nn.convert import as_matrix, install
 from .nn.host import keep_on_host
-from .nn.packed import PackedModule, packed_modules
+from .nn.packed import packed_weight, packed_weights
 from .selection import Target, check_patterns, matches, select, token_embeddings
 
 __all__ = ["load_low_bit", "low_memory_init", "optimize_model"]
@@ -68,7 +68,7 @@ def optimize_model(
         )
     check_patterns(model, config)
     check_kv_cache(model, config)
-    for name, _ in packed_modules(model):
+    for name, _ in packed_weights(model):
         if any(matches(pattern, name) for pattern in config.modules_to_not_convert):
             raise ValueError(f"{name} is packed already, and cannot stay float. Start from the float model.")
     targets = [target for target in select(model, config).targets if _is_pending(target)]
@@ -112,7 +112,7 @@ def _continuing(earlier: LowBitConfig, config: LowBitConfig, only_cache: bool) -
 
 
 def _is_pending(target: Target) -> bool:
-    module = target.distinct[0]
-    if isinstance(module, PackedModule) and module.format is not target.format:
-        raise ValueError(f"{target.name} is {module.format_name} already and cannot become {target.format.name}.")
-    return not isinstance(module, PackedModule)
+    weight = packed_weight(target.distinct[0])
+    if weight is not None and weight.matrix.format is not target.format:
+        raise ValueError(f"{target.name} is {weight.matrix.format} already and cannot become {target.format.name}.")
+    return weight is None

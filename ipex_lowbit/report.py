@@ -1,6 +1,5 @@
 """`explain`: what a model runs on, and what was left out of the fast path."""
 
-import math
 import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -15,7 +14,8 @@ from .errors import Unsupported
 from .models import is_described
 from .nn.convert import has_matrix
 from .nn.fused import fused_forward
-from .nn.packed import PackedModule
+from .nn.packed import packed_weight
+from .nn.weight import PackedWeight
 from .selection import select
 
 
@@ -79,7 +79,7 @@ def _blocks(model: nn.Module) -> dict[str, nn.Module]:
 def _why_unfused(layer: nn.Module, config: LowBitConfig | None) -> str | None:
     if forward := fused_forward(layer):
         try:
-            return forward.plan().watch.hooked()
+            return forward.plan(layer).watch.hooked()
         except Unsupported as why:
             return str(why)
     if not is_described(layer):
@@ -104,18 +104,22 @@ def explain(model: nn.Module) -> Report:
 
     formats, left_float, counts, sizes = {}, {}, {}, {}
     for name, module in model.named_modules():
-        if isinstance(module, PackedModule):
-            formats[name], (rows, cols) = module.format_name, module.matrix_shape
-            counts[module.tied_with[0]] = rows * cols
-            sizes[module.tied_with[0], module.weight.device] = math.prod(module.format.shape(rows, cols))
+        if (weight := packed_weight(module)) is not None:
+            matrix = weight.matrix
+            formats[name], counts[id(matrix.tie)] = matrix.format.name, weight.numel()
+            sizes[id(matrix.tie), matrix.device] = matrix.nbytes
         elif has_matrix(module):
             left_float[name] = selection.kept.get(
-                name.removeprefix(prefix), "it was not there when the model was optimized"
+                name.removeprefix(prefix), "it was added or given float values after the model was optimized"
             )
         elif any(parameter.ndim > 1 for parameter in module.parameters(recurse=False)):
             left_float[name] = f"{type(module).__name__} has no packed form"
     left_float.update(dict.fromkeys(expert_weights(model), "stacked expert weights have no packed form"))
-    floats = [parameter for parameter in model.parameters() if parameter.is_floating_point()]
+    floats = [
+        parameter
+        for parameter in model.parameters()
+        if parameter.is_floating_point() and type(parameter) is not PackedWeight
+    ]
     quantized = sum(counts.values())
     devices = dict.fromkeys(parameter.device for parameter in model.parameters()) or {torch.device("cpu"): None}
     return Report(

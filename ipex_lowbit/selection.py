@@ -11,8 +11,9 @@ from transformers import PreTrainedModel
 from .config import LowBitConfig
 from .errors import unknown
 from .formats import FORMATS, Format
-from .hf.internals import declared_ties
+from .hf.internals import Conv1D, declared_ties
 from .nn.convert import has_matrix, obstacle
+from .nn.weight import PackedWeight
 from .weight_reads import weight_reads
 
 _HEAD_NAMES = ("classifier", "score", "qa_outputs")
@@ -26,7 +27,6 @@ class Target:
     modules: dict[str, Any]
     format: Format
     note: str | None = None  # Why the format is not the one asked for.
-    as_int8: bool = False  # The bytes go by the dtype that a parent's code expects of packed weights.
 
     @property
     def name(self) -> str:
@@ -63,13 +63,13 @@ def sharing_groups(model: nn.Module, loading: bool = False) -> list[dict[str, nn
     groups: dict[int, dict[str, nn.Module]] = {}
     source_of = dict(declared_ties(model)) if loading else {}
     for name, module in model.named_modules(remove_duplicate=False):
-        for tied in getattr(module, "tied_with", [])[:1]:
-            groups.setdefault(id(tied), {})[name] = module
-        if not hasattr(module, "tied_with"):
-            for attribute, parameter in module._parameters.items():
+        for attribute, parameter in module._parameters.items():
+            if parameter is not None and (attribute == "weight" if has_matrix(module) else attribute != "bias"):
                 source = source_of.get(f"{name}.{attribute}")
-                if parameter is not None and attribute != "bias":
-                    groups.setdefault(id(model.get_parameter(source) if source else parameter), {})[name] = module
+                shared = model.get_parameter(source) if source else parameter
+                groups.setdefault(id(shared.matrix.tie if type(shared) is PackedWeight else shared), {})[name] = module
+        if has_matrix(module) and "weight" not in module._parameters:
+            groups[id(module)] = {name: module}
     return [group for group in groups.values() if any(map(has_matrix, group.values()))]
 
 
@@ -108,7 +108,13 @@ class _Rules:
         self.vision = {
             part for name, module in model.named_modules() if _is_vision(name, module) for part in module.modules()
         }
-
+        self.saved_as_floats = {
+            part
+            for module in model.modules()
+            if type(module).__module__.startswith("sentence_transformers.")
+            and not any(isinstance(each, PreTrainedModel) for each in module.modules())
+            for part in module.modules()
+        }
         self.adapters = {
             part
             for module in model.modules()
@@ -123,8 +129,9 @@ class _Rules:
             return "it is an adapter"
         if not has_matrix(module):
             return f"{type(module).__name__} has no packed form"
-        read, reader = self.reads.get(module, (None, None))
-        return f"{reader} reads its weight" if read == "values" else obstacle(module)
+        if module in self.saved_as_floats:
+            return "sentence-transformers saves it as floats"
+        return f"{self.reads[module]} reads its weight" if module in self.reads else obstacle(module)
 
     def override(self, group: dict[str, nn.Module]) -> Format | None:
         """The last pattern that matches wins."""
@@ -137,13 +144,15 @@ class _Rules:
         reasons = {name: reason for name, module in group.items() if (reason := self.reason_to_keep(name, module))}
         if reasons:
             return {name: reasons.get(name, f"tied to {next(iter(reasons))}, which stays float") for name in group}
+        if len({isinstance(module, Conv1D) for module in group.values()}) > 1:
+            return dict.fromkeys(group, "a Conv1D shares it with another kind of module")
         modules, forced = set(group.values()), self.override(group)
         embeds = [isinstance(module, nn.Embedding) for module in modules]
         if not forced and self.config.low_bit is None:
             return dict.fromkeys(group, "low_bit is None")
         if all(embeds) and not modules & self.embeddings:
             return dict.fromkeys(group, "not a token embedding")
-        target = Target(group, forced or FORMATS[str(self.config.low_bit)], as_int8=bool(modules & self.reads.keys()))
+        target = Target(group, forced or FORMATS[str(self.config.low_bit)])
         small, per_row = target.format.code_bits < 8, target.format.name == "w8a8"
         if per_row and (any(embeds) or len(modules) > 1):
             target.note = "w8a8 has no embeddings and no shared weights"

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ipex_lowbit.backends.xpu.device import kernels, why_no_triton
+from ipex_lowbit.nn.readonly import ReadOnly
 
 aten = torch.ops.aten
 XPU, CPU = torch.device("xpu", 0), torch.device("cpu")
@@ -66,6 +67,8 @@ class Ops(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs, op = dict(kwargs or {}), func.overloadpacket
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+        if any(isinstance(each, ReadOnly) for each in tensors):
+            return NotImplemented  # They come back here with the tensors that they hold.
         from_xpu = any(isinstance(each, OnXpu) for each in tensors)
         to_xpu = torch.device(kwargs["device"]).type == "xpu" if kwargs.get("device") is not None else from_xpu
         if not from_xpu and not to_xpu:

@@ -57,7 +57,7 @@ def test_there_and_back_in_every_format(name, device, with_triton, tmp_path):
     for _ in range(2):  # The second time the tied embedding is read from the head's layout.
         assert error(result(model, on(device, given)), expected) < (0.04 if name == "w8a8" else 0.005)
     attention = model.model.layers[0].self_attn
-    assert (attention.q_proj.weight.resident is attention.v_proj.weight.resident) == (name != "w8a8")
+    assert (attention.q_proj.matrix.resident is attention.v_proj.matrix.resident) == (name != "w8a8")
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert_fused(model, name_of(device))
     model.save_low_bit(tmp_path / "device")

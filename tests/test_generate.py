@@ -13,7 +13,7 @@ from ipex_lowbit import FallbackWarning, optimize_model
 from ipex_lowbit.backends.cpu.repeat import Repeat
 from ipex_lowbit.hf.generation import _TopKSampler
 from ipex_lowbit.kv import KVLayer, LowBitCache
-from ipex_lowbit.nn.stretch import undisturbed
+from ipex_lowbit.nn.stretch import repeating_calls
 
 FORMATS = ["fp32", "fp16", "sym_int8", "fp8", "sym_int4"]
 REPETITIVE = {"input_ids": torch.tensor([[5, 6, 7, 8, 9] * 4 + [5, 6]])}
@@ -81,10 +81,12 @@ def repeats(monkeypatch):
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "phi"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_repeated_calls_give_the_bits_of_checked_ones(family, dtype, kv_cache, repeats):
+def test_repeated_calls_give_the_bits_of_checked_ones(family, dtype, kv_cache, repeats, monkeypatch):
     model, given = optimize_model(tiny.build(family).to(dtype), kv_cache=kv_cache), tiny.text(2, 3, padded=False)
     options = {"output_logits": True, "return_dict_in_generate": True}
-    checked = greedy(model, given, 80, logits_processor=[lambda ids, scores: scores], **options)
+    with monkeypatch.context() as patch:
+        patch.setattr(Repeat, "serves", lambda call: False)
+        checked = greedy(model, given, 80, **options)
     assert not repeats
     repeated = greedy(model, given, 80, **options)
     assert torch.equal(torch.stack(repeated.logits), torch.stack(checked.logits))
@@ -95,7 +97,7 @@ def test_repeated_calls_give_the_bits_of_checked_ones(family, dtype, kv_cache, r
 def test_a_call_that_differs_is_not_repeated(change, repeats):
     model, x, cache = exact("llama")[0], torch.randn(2, 1, 72), transformers.DynamicCache()
     layer, rotary = model.model.layers[0], model.model.rotary_emb(x, torch.tensor([[3]]))
-    with undisturbed(model, has_callbacks=False), torch.no_grad():
+    with repeating_calls(), torch.no_grad():
         for _ in range(2):
             layer(x, position_embeddings=rotary, cache=cache)
         x = {"dtype": x.half(), "strides": torch.randn(2, 1, 144)[..., ::2]}.get(change, x)

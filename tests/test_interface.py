@@ -224,12 +224,16 @@ def test_auto_classes(folder):
 
 def test_casts_spare_packed_weights_and_rope():
     model = optimize_model(tiny.build("llama"), "w8a8", calibration=[tiny.text()])
-    kept = {
-        name: each.clone() for name, each in (*model.named_parameters(), *model.named_buffers()) if "norm" not in name
-    }
+
+    def tensors():
+        return {
+            name: each for name, each in (*model.state_dict().items(), *model.named_buffers()) if "norm" not in name
+        }
+
+    kept = {name: each.clone() for name, each in tensors().items()}
     for cast, dtype in ((model.half, torch.float16), (model.bfloat16, torch.bfloat16), (model.float, torch.float32)):
         assert cast()(**tiny.text()).logits.dtype == dtype
-        assert all(torch.equal(model.get_parameter_or_buffer(name), each) for name, each in kept.items())
+        assert all(torch.equal(kept[name], each) for name, each in tensors().items())
     assert_fused(model)
 
 
@@ -280,13 +284,11 @@ def test_bad_inputs_raise(backend):
     for call in (
         lambda: model(torch.ones(1, 2)),
         lambda: model.lm_head(torch.ones(3, 71)),
-        lambda: model.resize_token_embeddings(200),
     ):
         with pytest.raises(ValueError):
             call()
-    model.model.layers[0].mlp.up_proj.weight.data = torch.zeros(100, 3, dtype=torch.uint8)
-    with pytest.raises(ValueError, match="packed bytes of shape"):
-        model(**tiny.text())
+    with pytest.raises(ValueError, match="takes floats"):
+        model.model.layers[0].mlp.up_proj.weight.data = torch.zeros(100, 3, dtype=torch.uint8)
 
 
 def test_without_the_core_torch_runs_with_a_warning(monkeypatch, tmp_path):

@@ -55,5 +55,5 @@ def test_load_hooks(tmp_path):
 
     tiny.build("llama").half().save_pretrained(tmp_path)
     model = Hooked.from_pretrained(tmp_path, dtype=torch.float32)
-    assert reports == [({"lm_head.weight"}, [])]
+    assert reports == [({"lm_head.weight"}, [], set())]
     assert (model.model.norm.weight.dtype, model.lm_head.weight.dtype) == (torch.float16, torch.float32)

@@ -12,8 +12,7 @@ from .torch import linear as reference
 from .torch.block import TorchBlock
 
 if TYPE_CHECKING:
-    from ..nn.embedding import LowBitEmbedding
-    from ..nn.linear import LowBitLinear
+    from ..nn.matrix import Operand
 
 __all__ = ["block_runner", "embedding", "linear", "name_for", "notes_for", "quantize"]
 
@@ -34,30 +33,32 @@ def notes_for(device: _torch.device) -> list[str]:
     return notes
 
 
-def _check_device(module: Any, x: Tensor) -> None:
-    if x.device != module.weight.device:
-        raise RuntimeError(f"The input is on {x.device}, but {module} is on {module.weight.device}.")
+def _check_device(operand: "Operand", x: Tensor) -> None:
+    if x.device != operand.matrix.device:
+        raise RuntimeError(f"The input is on {x.device}, but the packed weight is on {operand.matrix.device}.")
 
 
-def linear(module: "LowBitLinear", x: Tensor) -> Tensor:
-    _check_device(module, x)
+def linear(operand: "Operand", x: Tensor) -> Tensor:
+    _check_device(operand, x)
     if cpu.serves(x):
-        return cpu.linear(module, x)
-    return xpu.project((module,), x) if xpu.serves(x.device) else reference.project((module,), x)
+        return cpu.linear(operand, x)
+    return xpu.project((operand,), x) if xpu.serves(x.device) else reference.project((operand,), x)
 
 
-def embedding(module: "LowBitEmbedding", ids: Tensor) -> Tensor:
-    _check_device(module, ids)
+def embedding(operand: "Operand", ids: Tensor) -> Tensor:
+    if ids.dtype not in (_torch.int64, _torch.int32):
+        raise ValueError(f"Token ids must be int64 or int32, not {ids.dtype}.")
+    _check_device(operand, ids)
     if ids.is_cpu and ids.numel():
         ids = ids.clone()  # Checked ids must not change before they are used.
         low, high = (ids.item(),) * 2 if ids.numel() == 1 else map(int, ids.aminmax())
-        if low < 0 or high >= module.num_embeddings:
+        if low < 0 or high >= operand.num_embeddings:
             raise IndexError(
-                f"Token id {low if low < 0 else high} is outside the vocabulary of {module.num_embeddings}."
+                f"Token id {low if low < 0 else high} is outside the vocabulary of {operand.num_embeddings}."
             )
-    if cpu.serves(ids, module.dtype):
-        return cpu.embedding(module, ids)
-    return xpu.embedding(module, ids) if xpu.serves(ids.device) else reference.embedding(module, ids)
+    if cpu.serves(ids, operand.dtype):
+        return cpu.embedding(operand, ids)
+    return xpu.embedding(operand, ids) if xpu.serves(ids.device) else reference.embedding(operand, ids)
 
 
 def quantize(format: Format, weights: Tensor, importance: Tensor | None = None) -> Tensor:

@@ -35,7 +35,7 @@ class Calibration:
     def apply(self) -> None:
         """Once the modules are packed."""
         for module, name, value in self.buffers:
-            module.get_buffer(name).copy_(value)
+            getattr(module, name).copy_(value)
 
 
 def _groups(model: nn.Module, modules: list[nn.Module]) -> Iterator[dict[Any, str | None]]:

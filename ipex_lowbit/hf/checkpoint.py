@@ -2,7 +2,8 @@
 
 import json
 import os
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,23 +15,33 @@ from transformers import GenerationConfig
 from ..config import METHOD, LowBitConfig
 from ..conversion import check_kv_cache, config_of, finish
 from ..errors import CheckpointError
-from ..formats import FORMATS
-from ..nn.convert import W8A8_BUFFERS, has_matrix, matrix_shape
 from . import stored
+from .replacing import PREVIOUS
 from .mapped import MappedFiles
 from .quantizer import register_with
 
 Model = TypeVar("Model", bound=nn.Module)
+_HUB_KERNELS = "USE_HUB_KERNELS"
 
 
-def low_memory_init() -> AbstractContextManager[None]:
+@contextmanager
+def low_memory_init() -> Iterator[None]:
     """Models built inside this context allocate no parameters. `load_low_bit` then fills them."""
-    return accelerate.init_empty_weights(include_buffers=False)
+    # `from_pretrained` would look for kernels on the Hub, and fail on the meta device.
+    earlier = os.environ.get(_HUB_KERNELS)
+    os.environ[_HUB_KERNELS] = "NO"
+    try:
+        with accelerate.init_empty_weights(include_buffers=False):
+            yield
+    finally:
+        os.environ.pop(_HUB_KERNELS, None)
+        if earlier is not None:
+            os.environ[_HUB_KERNELS] = earlier
 
 
 def whole_folder(path: Any) -> Any:
     """The earlier checkpoint, if a save to this folder was killed half way; otherwise `path` itself."""
-    previous = os.path.join(path, stored.PREVIOUS) if isinstance(path, str | os.PathLike) else ""
+    previous = os.path.join(path, PREVIOUS) if isinstance(path, str | os.PathLike) else ""
     return previous if os.path.isdir(previous) else path
 
 
@@ -55,21 +66,25 @@ def _weight_files(folder: Path) -> list[str]:
     return [str(folder / str(name)) for name in sorted(names)]
 
 
-def _expected_shapes(model: nn.Module, config: LowBitConfig) -> dict[str, tuple[int, ...]]:
-    shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
-    formats = {name: format for format, names in config.modules.items() for name in names}
-    for name, module in model.named_modules(remove_duplicate=False):
-        if (saved := stored.saved_name(model, name, formats)) is not None and has_matrix(module):
-            prefix, (rows, cols) = f"{name}." if name else "", matrix_shape(module)
-            shapes[f"{prefix}weight"] = FORMATS[formats[saved]].shape(rows, cols)
-            if formats[saved] == "w8a8":
-                shapes.update({prefix + buffer: (size,) for buffer, size in zip(W8A8_BUFFERS, (cols, 1), strict=True)})
+def _expected_shapes(model: nn.Module, groups: list[stored.PackedGroup]) -> dict[str, tuple[int, ...]]:
+    shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict(keep_vars=True).items()}
+    for group in groups:
+        shapes.update({_key(name, leaf): shape for name in group.modules for leaf, shape in group.shapes.items()})
     return shapes
+
+
+def _key(module_name: str, leaf: str) -> str:
+    return f"{module_name}.{leaf}" if module_name else leaf
+
+
+def _is_empty(model: nn.Module) -> bool:
+    """transformers' own loader makes some tensors in spite of `low_memory_init`."""
+    return config_of(model) is None or any(each.is_meta for each in model.parameters())
 
 
 def load_low_bit(model: Model, folder: str | os.PathLike[str]) -> Model:
     """Fills a model, best built under `low_memory_init`, from a folder that `save_low_bit` wrote, and optimizes it."""
-    if not isinstance(model, nn.Module) or (config_of(model) and not all(each.is_meta for each in model.parameters())):
+    if not isinstance(model, nn.Module) or not _is_empty(model):
         raise ValueError("load_low_bit takes a freshly built torch.nn.Module, and then a folder.")
     path = Path(whole_folder(folder))
     model_config = _read_json(path / "config.json")
@@ -79,18 +94,21 @@ def load_low_bit(model: Model, folder: str | os.PathLike[str]) -> Model:
         )
     check_kv_cache(model, config)
     files = _weight_files(path)
-    headers = stored.read_headers(files)
+    versions, headers = stored.versions(files), stored.read_headers(files, config)
     stored.refuse_wrong_dtypes(config, headers)
     # Each name that the checkpoint can fill, and the tensor that does.
     sources = {name: name for name in headers}
     for names in config.tied:
         sources = {**{name: held for held in names if held in headers for name in names}, **sources}
-    expected = _expected_shapes(model, config)
+    groups = stored.packed_groups(model, config)
+    expected = _expected_shapes(model, groups)
     keys = {name: sources[saved] for name in expected if (saved := stored.saved_name(model, name, sources))}
     misshapen = [
         (name, headers[key][1], expected[name]) for name, key in keys.items() if headers[key][1] != expected[name]
     ]
     stored.refuse_misfits(expected.keys() - keys.keys(), misshapen)
+    if type(model).__name__ in (model_config.get("architectures") or [type(model).__name__]):
+        stored.refuse_surplus(model, headers.keys() - keys.values())
 
     tensors = {}
     for file in files:
@@ -99,13 +117,22 @@ def load_low_bit(model: Model, folder: str | os.PathLike[str]) -> Model:
             tensors.update(
                 {key: mapped.copy_out(opened.get_tensor(key)) for key in set(opened.keys()) & set(keys.values())}
             )
+    stored.refuse_if_replaced(files, versions)
+    packed = {_key(name, leaf) for group in groups for name in group.modules for leaf in group.shapes}
+    floats = (tensors[keys[name]] for name, _ in model.named_parameters() if name in keys and name not in packed)
+    dtype = next((tensor.dtype for tensor in floats if tensor.is_floating_point()), None)
+    for group in groups:
+        name, module = next(iter(group.modules.items()))
+        group.install({leaf: tensors[keys[_key(name, leaf)]] for leaf in group.shapes}, dtype or module.weight.dtype)
     parameters = {key: nn.Parameter(tensor, requires_grad=False) for key, tensor in tensors.items()}
-    floats = (tensors[keys[name]] for name, _ in model.named_parameters() if name in keys)
-    stored.install_empty(model, config, next((tensor.dtype for tensor in floats if tensor.is_floating_point()), None))
     for name, key in keys.items():
-        owner, _, attribute = name.rpartition(".")
-        module = model.get_submodule(owner)
-        setattr(module, attribute, parameters[key] if attribute in module._parameters else tensors[key])
+        if name not in packed:
+            owner, _, attribute = name.rpartition(".")
+            module = model.get_submodule(owner)
+            if attribute in module._parameters:
+                module._parameters[attribute] = parameters[key]  # `low_memory_init` would send an assignment to meta.
+            else:
+                setattr(module, attribute, tensors[key])
     if (path / "generation_config.json").exists() and hasattr(model, "generation_config"):
         vars(model)["generation_config"] = GenerationConfig.from_pretrained(path)
     register_with(model, config)

@@ -8,10 +8,9 @@ import transformers
 from torch import Tensor
 from transformers import LogitsProcessor, LogitsProcessorList
 
-from ..nn.stretch import undisturbed
+from ..nn.stretch import repeating_calls
 from .internals import PROCESSOR_FACTORY, has_stock_loop
 
-_CALLBACKS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "custom_generate")
 # These treat all tokens alike, so they give the same result on the top k alone.
 _ORDER_FREE = tuple(
     getattr(transformers, f"{name}LogitsWarper") for name in ("TopP", "MinP", "Typical", "Epsilon", "Eta")
@@ -34,7 +33,7 @@ def generate(model: Any, *args: Any, lookahead: int | None = None, **kwargs: Any
     )
     token = _plain_loop.set(not by_position and not other_loop and has_stock_loop(model))
     try:
-        with undisturbed(model, has_callbacks=by_position or any(kwargs.get(name) for name in _CALLBACKS)):
+        with repeating_calls():
             return type(model).generate(model, *args, **kwargs)
     finally:
         _plain_loop.reset(token)
@@ -66,7 +65,8 @@ class _TopKSampler(LogitsProcessor):
         top = top.masked_fill(top < last, -torch.inf)
         for warper in self.warpers:
             top = warper(input_ids, top)
-        return torch.zeros_like(scores).scatter_(1, tokens.gather(1, torch.multinomial(top.softmax(-1), 1)), 1.0)
+        drawn = torch.multinomial(top.softmax(-1), 1)
+        return torch.full_like(scores, -torch.inf).scatter_(1, tokens.gather(1, drawn), top.gather(1, drawn))
 
 
 class _UpToBest(LogitsProcessor):

@@ -1,14 +1,15 @@
 """Every name of transformers and accelerate that is private or may move. tests/test_internals.py checks them."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+import re
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from accelerate import dispatch_model
 from accelerate.hooks import AlignDevicesHook, remove_hook_from_module
 from torch import Tensor, nn
-from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers import AttentionInterface, GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 from transformers.core_model_loading import ConversionOps
 from transformers.pytorch_utils import Conv1D
@@ -33,6 +34,13 @@ __all__ = [
 
 ATTENTION_SETTING = "_attn_implementation_internal"  # A config's attribute.
 PROCESSOR_FACTORY = "_get_logits_processor"  # A model's method, which `generate` calls on its own copy of the config.
+SDPA_MODULE = "transformers.integrations.sdpa_attention"
+
+
+def attention_tables(value: object) -> tuple[dict[str, Any], ...]:
+    """The dicts in which a registry of attention functions keeps them, if `value` is one."""
+    registry: Any = value
+    return (registry._local_mapping, registry._global_mapping) if isinstance(value, AttentionInterface) else ()
 
 
 def has_stock_loop(model: Any) -> bool:
@@ -76,13 +84,27 @@ def load_uncast(model: Any, keys: Iterable[str]) -> None:
     model._get_dtype_plan = plan
 
 
-def after_tensors_load(model: Any, callback: Callable[[set[str], list[tuple[str, Any, Any]]], None]) -> None:
-    """Calls callback(missing keys, misshapen tensors) before transformers allocates, initialises or ties anything."""
+def planned_dtypes(model: Any, dtype: Any) -> Callable[[str], Any]:
+    """The dtype in which a load would hold each tensor: some models keep a few modules in float32."""
+    plan = type(model)._get_dtype_plan(model, dtype)
+    return lambda key: next((kept for glob, kept in plan.items() if re.search(glob.replace("*", ".*"), key)), dtype)
+
+
+def complete_init(model: Any) -> None:
+    """Remote code that was written for older releases may not call `post_init`, on which loading relies."""
+    if not hasattr(model, "all_tied_weights_keys"):
+        model.post_init()
+
+
+def after_tensors_load(model: Any, callback: Callable[[set[str], list[tuple[str, Any, Any]], set[str]], None]) -> None:
+    """Calls callback(missing, misshapen, surplus) before transformers allocates, initialises or ties anything."""
 
     def intercept(report: Any) -> None:
         del model.mark_tied_weights_as_initialized
+        remarked = copy.copy(report)
+        model._adjust_missing_and_unexpected_keys(remarked)
         try:
-            callback(set(report.missing_keys), sorted(report.mismatched_keys))
+            callback(set(report.missing_keys), sorted(report.mismatched_keys), set(remarked.unexpected_keys))
         except Exception:
             # transformers would print a report of these and raise an error of its own over ours.
             for entries in (report.missing_keys, report.mismatched_keys, report.conversion_errors):
@@ -93,15 +115,19 @@ def after_tensors_load(model: Any, callback: Callable[[set[str], list[tuple[str,
     model.mark_tied_weights_as_initialized = intercept
 
 
-def mark_initialized(module: Any) -> None:
-    """Keeps transformers' weight initialisation away from a module's packed bytes."""
-    module.weight._is_hf_initialized = True
+def initialise_within(model: Any, context: Callable[[], AbstractContextManager[None]]) -> None:
+    """Has the coming load run the model's initialiser inside a context."""
+
+    def intercept(*args: Any, **kwargs: Any) -> None:
+        del model._initialize_missing_keys
+        with context():
+            model._initialize_missing_keys(*args, **kwargs)
+
+    model._initialize_missing_keys = intercept
 
 
-def restore_embed_scale(module: Any) -> None:
-    """Gemma fills this buffer after loading, but only in a module that still has its own embedding class."""
-    if isinstance(getattr(module, "embed_scale", None), Tensor):
-        module.embed_scale.fill_(module.scalar_embed_scale)
+def mark_initialized(weight: Any) -> None:
+    weight._is_hf_initialized = True
 
 
 def run_cpu_layers_on_cpu(model: Any) -> None:
@@ -112,14 +138,31 @@ def run_cpu_layers_on_cpu(model: Any) -> None:
         dispatch_model(model, model.hf_device_map, main_device="cpu", skip_keys=model._skip_keys_device_placement)
 
 
-@contextmanager
-def saving_every_tensor(model: Any) -> Iterator[None]:
-    """Some models leave out tables that only `from_pretrained` knows how to make again."""
-    left_out, model._keys_to_ignore_on_save = model._keys_to_ignore_on_save, set()
-    try:
-        yield
-    finally:
-        model._keys_to_ignore_on_save = left_out
+def saves_only_adapter(model: nn.Module) -> bool:
+    """As a transformers model does after its own `add_adapter` or `load_adapter`."""
+    return bool(getattr(model, "_hf_peft_config_loaded", False))
+
+
+class _Saver(HfQuantizer):
+    """Hands `save_pretrained` the tensors and the metadata to write."""
+
+    is_trainable = False
+    contents: tuple[dict[str, Tensor], dict[str, str]]
+
+    def is_serializable(self) -> bool:
+        return True
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
+        return self.contents
+
+
+def twin_to_save(model: Any, config: Any, state: dict[str, Tensor], metadata: dict[str, str]) -> Any:
+    """A shallow copy whose `save_pretrained` writes these. The model itself may be in use, or in another save."""
+    twin, saver = copy.copy(model), _Saver(config)
+    saver.contents, twin.config = (state, metadata), copy.deepcopy(model.config)
+    twin._keys_to_ignore_on_save = set()  # Some models leave out tables that only `from_pretrained` makes again.
+    mark_quantized(twin, saver)
+    return twin
 
 
 def own_configs(model: nn.Module) -> None:
@@ -139,7 +182,7 @@ def mark_quantized(model: PreTrainedModel, quantizer: HfQuantizer) -> None:
 
 
 def unmark_quantized(model: PreTrainedModel) -> None:
-    model.hf_quantizer.remove_quantization_config(model)
-    for module in model.modules():
-        if isinstance(module, PreTrainedModel):
-            vars(module.config).pop("_is_quantized", None)
+    if "hf_quantizer" in vars(model):
+        model.hf_quantizer.remove_quantization_config(model)
+    for name in ("_is_quantized", "quantization_config"):  # A base model shares the config of the model around it.
+        vars(model.config).pop(name, None)

@@ -9,9 +9,14 @@ from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 
 from ..backends.xpu import require_device
+from ..config import LowBitConfig
+from ..nn.bound import Bound, bound_function
 from .generation import generate, logits_processors
 from .internals import PROCESSOR_FACTORY
+from .resizing import resize_token_embeddings
 from .saving import save
+
+_SAVERS = ("save_low_bit", "save_pretrained")
 
 
 def _to(model: Any, *args: Any, **kwargs: Any) -> nn.Module:
@@ -30,10 +35,9 @@ def _cast(dtype: torch.dtype, model: nn.Module) -> nn.Module:
     return model.to(dtype)
 
 
-def _resize_token_embeddings(model: Any, *args: Any, **kwargs: Any) -> Any:
-    if any(hasattr(each, "format_name") for each in (model.get_input_embeddings(), model.get_output_embeddings())):
-        raise ValueError("Packed embeddings cannot be resized. Resize the float model, and then optimize it.")
-    return type(model).resize_token_embeddings(model, *args, **kwargs)
+def _memory_footprint(model: nn.Module, return_buffers: bool = True) -> int:
+    """transformers multiplies each count by the size of its dtype, which a packed weight only reads as."""
+    return sum(each.nbytes for each in (*model.parameters(), *(model.buffers() if return_buffers else ())))
 
 
 def _methods(model: nn.Module) -> dict[str, Callable[..., Any]]:
@@ -43,22 +47,32 @@ def _methods(model: nn.Module) -> dict[str, Callable[..., Any]]:
             "save_pretrained": save,
             "half": partial(_cast, torch.float16),
             "float": partial(_cast, torch.float32),
-            "resize_token_embeddings": _resize_token_embeddings,
+            "resize_token_embeddings": resize_token_embeddings,
+            "get_memory_footprint": _memory_footprint,
         }
     if isinstance(model, GenerationMixin):
         methods |= {"generate": generate, PROCESSOR_FACTORY: logits_processors}
     return methods
 
 
-class _Method(partial):
-    """Bound to its model, in a way that `copy.deepcopy` and `pickle` follow."""
+def has_foreign_saver(model: nn.Module) -> bool:
+    """As PEFT's and sentence-transformers' models have. Their loaders build float modules."""
+    return hasattr(type(model), "save_pretrained") and not isinstance(model, PreTrainedModel)
 
 
-def attach(model: nn.Module) -> None:
+def attach(model: nn.Module, config: LowBitConfig) -> None:
     for name, method in _methods(model).items():
-        vars(model).setdefault(name, _Method(method, model))
+        if name not in vars(model) or bound_function(model, name):
+            vars(model)[name] = Bound(method, model)
+    # Other libraries save the transformers models that they wrap, and users save a tower or a base model alone.
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel) and part is not model and "low_bit_config" not in vars(part):
+            for name in _SAVERS:
+                if name not in vars(part) or bound_function(part, name):
+                    vars(part)[name] = Bound(partial(save, config=config), part)
 
 
-def detach(model: nn.Module) -> None:
-    for name in [name for name, value in vars(model).items() if isinstance(value, _Method)]:
-        del vars(model)[name]
+def detach(module: nn.Module) -> None:
+    for name in _methods(module):
+        if bound_function(module, name):
+            del vars(module)[name]

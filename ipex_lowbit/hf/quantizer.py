@@ -1,5 +1,6 @@
 """The registered transformers quantizer: packs a float checkpoint tensor by tensor, or opens a packed one."""
 
+import os
 from typing import Any
 
 import torch
@@ -9,11 +10,14 @@ from transformers import PreTrainedModel
 from ..config import METHOD, LowBitConfig
 from ..conversion import check_kv_cache, finish, pack
 from ..export import make_stock
-from ..nn.convert import as_matrix, install
-from ..nn.packed import PackedModule, packed_modules
+from ..nn.convert import as_matrix, install_matrix, matrix_shape
+from ..nn.matrix import PackedMatrix
+from ..nn.packed import packed_weights
+from ..nn.readonly import dropping_writes
 from ..selection import Target, check_patterns, select
 from . import internals, stored
 from .mapped import MappedFiles
+from .saving import record_contents, stored_state
 
 
 class _Packing(internals.ConversionOps):
@@ -25,10 +29,11 @@ class _Packing(internals.ConversionOps):
             raise ValueError(
                 "static_activations needs calibration data: pass both to optimize_model or an AutoModel class."
             )
-        self.model, self.files, self.dtype = model, files, dtype
+        self.files, self.dtype_of = files, internals.planned_dtypes(model, dtype)
         self.targets = select(model, config, loading=True).targets
         self.by_key = {f"{name}.weight": target for target in self.targets for name in target.modules}
         self.shapes = {key: model.get_parameter(key).shape for key in self.by_key}
+        self.columns = {target.name: matrix_shape(target.distinct[0])[1] for target in self.targets}
         self.error: BaseException | None = None
         internals.load_uncast(model, self.by_key)
 
@@ -52,7 +57,7 @@ class _Packing(internals.ConversionOps):
         self.files.release(tensor)
         return packed
 
-    def loaded(self) -> None:
+    def loaded(self, *report: Any) -> None:
         if self.error:
             raise self.error
         for target in self.targets:
@@ -66,13 +71,73 @@ class _Packing(internals.ConversionOps):
         weight = loaded[0].weight
         apart = [module for module in loaded[1:] if not torch.equal(module.weight.to(weight.device), weight)]
         for modules in ([each for each in target.distinct if each not in apart], *([each] for each in apart)):
-            install(modules, target.format, (modules[0].weight if modules[0] in apart else weight).detach(), self.dtype)
+            packed = (modules[0].weight if modules[0] in apart else weight).detach()
+            matrix = PackedMatrix(target.format, self.columns[target.name], packed)
+            install_matrix(modules, matrix, self.dtype_of(f"{target.name}.weight"))
+
+
+class _Opening:
+    """One load of packed weights. Until every tensor is in, the modules stay stock around bare bytes."""
+
+    def __init__(self, model: Any, config: LowBitConfig, files: list[str], dtype: torch.dtype) -> None:
+        self.model, self.files, self.dtype_of = model, files, internals.planned_dtypes(model, dtype)
+        self.versions = stored.versions(files)
+        stored.refuse_wrong_dtypes(config, stored.read_headers(files, config))
+        self.groups = stored.packed_groups(model, config)
+        for group in self.groups:
+            for module in group.modules.values():
+                (_, shape), *scales = group.shapes.items()
+                module.weight = nn.Parameter(torch.empty(shape, dtype=torch.uint8, device="meta"), False)
+                for name, shape in scales:
+                    module.register_buffer(name, torch.empty(shape, dtype=torch.float32, device="meta"))
+
+    def loaded(self, missing: set[str], misshapen: list[tuple[str, Any, Any]], surplus: set[str]) -> None:
+        stored.refuse_if_replaced(self.files, self.versions)
+        stored.refuse_misfits(self._really_missing(missing), misshapen)
+        if surplus and self._is_as_saved():
+            stored.refuse_surplus(self.model, surplus)
+        for group in self.groups:
+            name = next(name for name in group.modules if f"{name}.weight" not in missing)
+            tensors = {leaf: getattr(group.modules[name], leaf) for leaf in group.shapes}
+            for module in group.modules.values():
+                for leaf in group.shapes:
+                    module._buffers.pop(leaf, None)
+            group.install(tensors, self.dtype_of(f"{name}.weight"))
+
+    def _has_the_saved_class(self) -> bool:
+        name = type(self.model).__name__
+        return name in (self.model.config.architectures or [name])
+
+    def _is_as_saved(self) -> bool:
+        """False if the caller asked for another head, fewer layers or the like. transformers then lists the rest."""
+        kind = type(self.model)
+        try:
+            with torch.device("meta"):
+                saved = kind(type(self.model.config).from_pretrained(os.path.dirname(self.files[0])))
+        except Exception:  # The model takes more than its config to build.
+            return False
+        return (
+            self._has_the_saved_class()
+            and dict(saved.named_modules()).keys() == dict(self.model.named_modules()).keys()
+        )
+
+    def _really_missing(self, missing: set[str]) -> set[str]:
+        """Less what a tie will fill, and a head that the checkpoint's own architecture does not have."""
+        model, filled = self.model, set[str]()
+        ties = list(internals.declared_ties(model))
+        packed = [{f"{name}.weight" for name in group.modules} for group in self.groups]
+        declared = [{source, *(target for target, other in ties if other == source)} for _, source in ties]
+        all_packed = set().union(*packed)
+        for group in (*packed, *(each - all_packed for each in declared)):
+            filled |= group if group - missing else set()
+        if not self._has_the_saved_class() and model.base_model is not model:
+            filled |= {key for key in missing - all_packed if not key.startswith(f"{model.base_model_prefix}.")}
+        return missing - filled
 
 
 @internals.register_quantizer(METHOD)
 class LowBitQuantizer(internals.HfQuantizer):
     quantization_config: LowBitConfig
-    state_to_save: dict[str, Tensor] | None = None
     _packing: _Packing | None = None
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
@@ -83,42 +148,23 @@ class LowBitQuantizer(internals.HfQuantizer):
         stored.refuse_ipex_llm(vars(model.config))
         config = self.quantization_config = self.quantization_config.replace()  # The caller's stays as it is.
         check_kv_cache(model, config)
+        internals.complete_init(model)
         files, dtype = MappedFiles(checkpoint_files or ()), model.config.dtype
+        load: _Opening | _Packing
         if self.pre_quantized:
-            headers = stored.read_headers(checkpoint_files or ())
-            stored.refuse_wrong_dtypes(config, headers)
-            stored.install_empty(model, config, dtype)
+            load = _Opening(model, config, list(checkpoint_files or ()), dtype)
         else:
-            self._packing = _Packing(model, config, files, dtype)
+            load = self._packing = _Packing(model, config, files, dtype)
 
-        def loaded(missing: set[str], misshapen: list[tuple[str, Any, Any]]) -> None:
-            packing, self._packing = self._packing, None
-            if packing:
-                packing.loaded()
-            else:
-                stored.refuse_misfits(self._really_missing(model, missing), misshapen)
-            _settle(model, files)
+        def loaded(*report: Any) -> None:
+            self._packing = None
+            _copy_out(model, files)
+            load.loaded(*report)
+            for _, weight in packed_weights(model):
+                internals.mark_initialized(weight)
 
         internals.after_tensors_load(model, loaded)
-
-    def _really_missing(self, model: Any, missing: set[str]) -> set[str]:
-        """Less what a tie will fill, and a head that the checkpoint's own architecture does not have."""
-        filled: set[str] = set()
-        ties = list(internals.declared_ties(model))
-        for source in {source for _, source in ties}:
-            group = {source, *(target for target, other in ties if other == source)}
-            filled |= group if group - missing else set()
-        if (
-            type(model).__name__ not in (model.config.architectures or [type(model).__name__])
-            and model.base_model is not model
-        ):
-            filled |= {
-                key
-                for key in missing
-                if not key.startswith(f"{model.base_model_prefix}.")
-                and not isinstance(model.get_submodule(key.rpartition(".")[0]), PackedModule)
-            }
-        return missing - filled
+        internals.initialise_within(model, dropping_writes)
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
         return self._packing is not None and param_name in self._packing.by_key
@@ -132,8 +178,6 @@ class LowBitQuantizer(internals.HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         internals.run_cpu_layers_on_cpu(model)
-        for _, module in packed_modules(model):
-            internals.restore_embed_scale(module)
         internals.mark_quantized(model, self)
         finish(model, self.quantization_config)
 
@@ -141,7 +185,9 @@ class LowBitQuantizer(internals.HfQuantizer):
         return make_stock(model, dtype or model.dtype)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
-        return self.state_to_save, {}
+        """For code that calls the class's `save_pretrained` in place of the model's own."""
+        record_contents(model, self.quantization_config)
+        return stored_state(model, self.quantization_config), stored.format_marks(self.quantization_config)
 
     def is_serializable(self) -> bool:
         return True
@@ -151,15 +197,11 @@ class LowBitQuantizer(internals.HfQuantizer):
         return True  # Through adapters.
 
 
-def _settle(model: nn.Module, files: MappedFiles) -> None:
-    """Moves what was loaded out of the mapped files, and has tied modules share the one tensor that was."""
+def _copy_out(model: nn.Module, files: MappedFiles) -> None:
+    """Moves what was loaded out of the mapped files."""
     for tensor in (*model.parameters(), *model.buffers()):
         if (copy := files.copy_out(tensor)) is not tensor:
             tensor.data = copy
-    for _, module in packed_modules(model):
-        if module.weight.is_meta:
-            module.weight = next((each.weight for each in module.tied_with if not each.weight.is_meta), module.weight)
-        internals.mark_initialized(module)
 
 
 def register_with(model: nn.Module, config: LowBitConfig) -> None:

@@ -1,12 +1,8 @@
-"""Writes a checkpoint so that an earlier one in the same folder is whole at every moment."""
+"""Writes a low-bit checkpoint of an optimized model, or of a transformers model inside it."""
 
 import json
 import os
-import re
-import shutil
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,129 +12,114 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..config import LowBitConfig
-from .internals import saving_every_tensor
-from .stored import PREVIOUS
-
-_STAGING = ".ipex_lowbit_saving"
-_WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
-_CHECKPOINT_SUFFIXES = (".json", ".safetensors", ".py")
-
-
-def _link_or_copy(source: Path, target: Path) -> None:
-    try:
-        os.link(source.resolve(), target)
-    except OSError:
-        shutil.copy2(source, target)
-
-
-def _flush(path: Path) -> None:
-    with path.open("rb+") as file:
-        os.fsync(file.fileno())
-
-
-def _publish(source: Path, folder: Path) -> None:
-    """Makes the folder hold the files of `source`, and no other weights."""
-    names = {path.name for path in source.iterdir() if path.is_file()}
-    for name in names:
-        spare = folder / _STAGING / "next"
-        spare.unlink(missing_ok=True)
-        _link_or_copy(source / name, spare)
-        os.replace(spare, folder / name)
-    if any(map(_WEIGHT_FILE.fullmatch, names)):
-        for path in folder.iterdir():
-            if _WEIGHT_FILE.fullmatch(path.name) and path.name not in names:
-                path.unlink()
-
-
-def _retire_previous(folder: Path, restore: bool) -> None:
-    if (folder / PREVIOUS).is_dir():
-        if restore:
-            _publish(folder / PREVIOUS, folder)
-        os.replace(folder / PREVIOUS, folder / _STAGING / "retired")
-        shutil.rmtree(folder / _STAGING / "retired")
-
-
-@contextmanager
-def replacing(folder: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yields an empty folder to write to, and then moves its files into `folder`.
-
-    Several files cannot be swapped in one step. While they are, links to the old ones wait in PREVIOUS, which
-    appears and goes in one rename each. An exception puts them back; after a kill, loading finds them there.
-    """
-    folder = Path(folder)
-    if folder.exists() and not folder.is_dir():
-        raise ValueError(f"{folder} is a file, and a checkpoint needs a folder.")
-    staging = folder / _STAGING
-    shutil.rmtree(staging, ignore_errors=True)
-    new, old = staging / "new", staging / "old"
-    try:
-        for each in (new, old):
-            each.mkdir(parents=True)
-        _retire_previous(folder, restore=True)
-        yield new
-        for path in new.iterdir():
-            if path.is_file():
-                _flush(path)
-        for path in folder.iterdir():
-            if path.is_file() and (path.suffix in _CHECKPOINT_SUFFIXES or (new / path.name).exists()):
-                _link_or_copy(path, old / path.name)
-        if (old / "config.json").exists():
-            os.replace(old, folder / PREVIOUS)
-        try:
-            _publish(new, folder)
-        except BaseException:
-            _retire_previous(folder, restore=True)
-            raise
-        _retire_previous(folder, restore=False)
-        for path in new.iterdir():
-            if path.is_dir():
-                shutil.copytree(path, folder / path.name, dirs_exist_ok=True)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+from ..nn.convert import has_matrix, match_class
+from ..nn.fused import has_fused_decoder
+from ..nn.packed import packed_weights
+from ..nn.readonly import ReadOnly
+from ..nn.state import ENTRY_NAMES, holds_bytes, matrix_in
+from ..nn.weight import PackedWeight
+from . import internals
+from .replacing import replacing
+from .stored import format_marks
 
 
 def record_contents(model: nn.Module, config: LowBitConfig) -> None:
     """Lists the packed modules and the ties in the config."""
-    config.modules = {}
-    holders = defaultdict(list)
-    for name, module in model.named_modules(remove_duplicate=False):
-        if hasattr(module, "format_name"):
-            config.modules.setdefault(str(module.format_name), []).append(name)
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        owner: Any = model.get_submodule(name.rpartition(".")[0])
-        packed = name.rpartition(".")[2] == "weight" and hasattr(owner, "tied_with")
-        holders[id(owner.tied_with if packed else parameter)].append(name)
+    config.modules, holders = {}, defaultdict(list)
+    for name, weight in packed_weights(model, remove_duplicate=False):
+        if has_matrix(model.get_submodule(name)):
+            config.modules.setdefault(weight.matrix.format.name, []).append(name)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if isinstance(tensor, PackedWeight | nn.Parameter):
+            holders[id(tensor.matrix.tie if isinstance(tensor, PackedWeight) else tensor)].append(name)
     config.tied = [names for names in holders.values() if len(names) > 1]
 
 
-def _state(model: nn.Module, config: LowBitConfig) -> dict[str, Tensor]:
-    """The state dict in host memory, with tied tensors one again where devices had parted them."""
-    state = {name: value.cpu() if isinstance(value, Tensor) else value for name, value in model.state_dict().items()}
+def _stored_weight(name: str, weight: PackedWeight, given: dict[str, Tensor]) -> dict[str, Tensor]:
+    try:
+        if "weight" not in given:
+            raise ValueError("it is missing")
+        if holds_bytes(given, weight.matrix):
+            matrix = matrix_in(given, weight.matrix)
+        elif weight.holds(given["weight"]):
+            matrix = weight.matrix
+        else:
+            raise ValueError("it holds other values than the model. Load it into the model first")
+    except ValueError as error:
+        raise ValueError(f"Cannot save the state dict's {name}: {error}.") from None
+    return {"weight": matrix.packed(), **matrix.scales}
+
+
+def stored_state(model: nn.Module, config: LowBitConfig, state: dict[str, Any] | None = None) -> dict[str, Tensor]:
+    """The tensors of format 1, in host memory. Tied ones are one again where devices had parted them."""
+    state = dict(model.state_dict() if state is None else state)
+    listed = {name for names in config.modules.values() for name in names}
+    for name, weight in packed_weights(model, remove_duplicate=False):
+        if name in listed:
+            prefix = f"{name}." if name else ""
+            given = {key: state.pop(prefix + key) for key in ENTRY_NAMES if prefix + key in state}
+            state.update({prefix + key: each for key, each in _stored_weight(f"{prefix}weight", weight, given).items()})
+    for name, value in state.items():
+        if isinstance(value, Tensor):
+            state[name] = (value.clone() if isinstance(value, ReadOnly) else value).cpu()
     for first, *others in (names for names in config.tied if set(names) <= state.keys()):
         state.update({name: state[first] for name in others if torch.equal(state[name], state[first])})
     return state
 
 
-def write(model: Any, folder: Path, **options: Any) -> None:
-    config: LowBitConfig = model.low_bit_config
-    if not config.cpu_embedding:  # Which hides a tie for as long as it lasts.
-        record_contents(model, config)
-    state = _state(model, config)
+def _refuse_adapters(model: nn.Module) -> None:
+    """The layers of `get_peft_model` rename the modules that they wrap, so no loader would find those."""
+    if isinstance(model, PreTrainedModel) and not internals.saves_only_adapter(model):
+        for name, module in model.named_modules():
+            if type(module).__module__.startswith("peft."):
+                raise ValueError(
+                    f"{name} belongs to an adapter, which a low-bit checkpoint cannot hold. Save the adapter with the "
+                    "PeftModel's save_pretrained, and the model that its unload() returns with save_low_bit."
+                )
+
+
+def _sort_metadata(path: Path) -> None:
+    """safetensors writes it in a random order, and equal models should give equal files."""
+    with path.open("rb+") as file:
+        size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(size))
+        header["__metadata__"] = dict(sorted(header.get("__metadata__", {}).items()))
+        text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
+        if len(text) <= size:
+            file.seek(8)
+            file.write(text.ljust(size))
+
+
+def write(model: Any, folder: Path, config: LowBitConfig | None = None, **options: Any) -> None:
+    """`config` is that of the optimized model, if this one is only a part of it."""
+    is_part = config is not None
+    config = (config or model.low_bit_config).replace()
+    if is_part and not has_fused_decoder(model):
+        config.kv_cache = None
+    for module in filter(has_matrix, model.modules()):
+        match_class(module)
+    earlier_ties = config.tied
+    record_contents(model, config)
+    if config.cpu_embedding and not is_part:  # It hides a tie for as long as it lasts.
+        config.tied = earlier_ties
     if isinstance(model, PreTrainedModel):
-        model.hf_quantizer.state_to_save = options.pop("state_dict", None) or state
-        try:
-            with saving_every_tensor(model):
-                type(model).save_pretrained(model, folder, **options)
-        finally:
-            model.hf_quantizer.state_to_save = None
+        state = options.pop("state_dict", None) or None
+        if internals.saves_only_adapter(model):
+            # An adapter may hold embeddings, and is loaded onto models of any format: so they go as values.
+            state = state or {name: each.detach() for name, each in model.state_dict(keep_vars=True).items()}
+        else:
+            state = stored_state(model, config, state)
+        type(model).save_pretrained(
+            internals.twin_to_save(model, config, state, format_marks(config)), folder, **options
+        )
+        for path in folder.glob("*.safetensors"):
+            _sort_metadata(path)
         return
     if options:
         raise ValueError(f"Only a transformers model takes options when saved, and got {', '.join(options)}.")
     aliases = {name for names in config.tied for name in names[1:]}
-    save_file(
-        {name: tensor.contiguous() for name, tensor in state.items() if name not in aliases},
-        folder / "model.safetensors",
-    )
+    tensors = {name: each.contiguous() for name, each in stored_state(model, config).items() if name not in aliases}
+    save_file(tensors, folder / "model.safetensors", format_marks(config))
     (folder / "config.json").write_text(json.dumps({"quantization_config": config.to_dict()}, indent=2))
 
 
@@ -148,6 +129,7 @@ def save(
     """Saves the packed model, with the arguments of `save_pretrained`. An earlier checkpoint survives a failure."""
     if not is_main_process:
         return
+    _refuse_adapters(model)
     if options.get("push_to_hub"):
         options.setdefault("repo_id", Path(save_directory).name)
     with replacing(save_directory) as staging:

@@ -1,22 +1,45 @@
 """Checks a saved model before anything reads its tensors, and shapes a model to receive them."""
 
+import json
 import os
+import warnings
+import zlib
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from torch import nn
+from torch import Tensor, nn
 
 from ..config import LowBitConfig
 from ..errors import CheckpointError
 from ..formats import FORMATS, Format
-from ..nn.convert import has_matrix, install, matrix_shape, obstacle
-from ..nn.packed import PackedModule
+from ..nn.convert import has_matrix, install_matrix, matrix_shape
+from ..nn.matrix import W8A8_SCALES, PackedMatrix
+from ..nn.state import FORMAT_KEY
 from ..selection import sharing_groups
-from ..weight_reads import weight_reads
+from .replacing import PREVIOUS
 
-PREVIOUS = ".ipex_lowbit_previous"  # Holds the last whole checkpoint while a save replaces its files.
+_MARK = "ipex_lowbit_formats"
+
+
+def format_marks(config: LowBitConfig) -> dict[str, str]:
+    """The metadata that binds a file of bytes to the config that gives their formats."""
+    listed = sorted((format, sorted(names)) for format, names in config.modules.items() if names)
+    return {_MARK: f"{zlib.crc32(json.dumps(listed).encode()):08x}"}
+
+
+def versions(files: Iterable[str]) -> list[Any]:
+    """Another value means that a save has replaced one of the files."""
+    return [
+        (stat.st_ino, stat.st_mtime_ns) if os.path.exists(each) and (stat := os.stat(each)) else None for each in files
+    ]
+
+
+def refuse_if_replaced(files: list[str], before: list[Any]) -> None:
+    if versions(files) != before:
+        raise CheckpointError(f"A save replaced the files in {os.path.dirname(files[0])} as they loaded. Load again.")
 
 
 def refuse_ipex_llm(config: Mapping[str, Any]) -> None:
@@ -27,7 +50,7 @@ def refuse_ipex_llm(config: Mapping[str, Any]) -> None:
         )
 
 
-def read_headers(files: Iterable[str]) -> dict[str, tuple[str, tuple[int, ...]]]:
+def read_headers(files: Iterable[str], config: LowBitConfig) -> dict[str, tuple[str, tuple[int, ...]]]:
     """Each tensor's dtype and shape. safetensors checks them against the size of the file."""
     tensors = {}
     for file in map(str, files):
@@ -37,15 +60,19 @@ def read_headers(files: Iterable[str]) -> dict[str, tuple[str, tuple[int, ...]]]
             )
         if os.path.isdir(previous := os.path.join(os.path.dirname(file), PREVIOUS)):
             raise CheckpointError(
-                f"A save to this folder was cut short. load_low_bit opens the earlier one, from {previous}."
+                f"A save to this folder is under way or was cut short. load_low_bit opens the earlier one, "
+                f"from {previous}."
             )
         try:
             with safe_open(file, "pt") as opened:
+                mark = (opened.metadata() or {}).get(_MARK)
                 for name in opened.keys():  # noqa: SIM118 (not a dict)
                     part = opened.get_slice(name)
                     tensors[name] = part.get_dtype(), tuple(part.get_shape())
         except (OSError, SafetensorError) as error:
             raise CheckpointError(f"{file} is missing, truncated or damaged: {error}") from error
+        if mark not in (None, format_marks(config)[_MARK]):
+            raise CheckpointError(f"{file} was saved in other formats than config.json lists: they are from two saves.")
     return tensors
 
 
@@ -55,35 +82,58 @@ def saved_name(model: nn.Module, name: str, saved: Any) -> str | None:
     return next((each for each in (name, prefix + name, name.removeprefix(prefix)) if each in saved), None)
 
 
-def install_empty(model: nn.Module, config: LowBitConfig, dtype: torch.dtype | None = None) -> None:
-    """Packs the modules that the checkpoint lists, around meta tensors of the shapes that it must hold."""
+@dataclass
+class PackedGroup:
+    """Modules that the checkpoint fills with one packed matrix."""
+
+    format: Format
+    rows: int
+    cols: int
+    modules: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of the tensors that the checkpoint holds for each of the modules."""
+        scales = dict(zip(W8A8_SCALES, ((self.cols,), (1,)), strict=True)) if self.format.name == "w8a8" else {}
+        return {"weight": self.format.shape(self.rows, self.cols), **scales}
+
+    def install(self, tensors: dict[str, Tensor], dtype: torch.dtype) -> None:
+        scales = {name: tensors[name].detach().float() for name in self.shapes if name != "weight"}
+        matrix = PackedMatrix(self.format, self.cols, tensors["weight"].detach(), scales)
+        install_matrix(list(dict.fromkeys(self.modules.values())), matrix, dtype)
+
+
+def packed_groups(model: nn.Module, config: LowBitConfig) -> list[PackedGroup]:
+    """The model's modules that the checkpoint lists as packed."""
     formats = {name: FORMATS[format] for format, names in config.modules.items() for name in names}
     tie_of = {name: index for index, names in enumerate(config.tied) for name in names}
-    reads = weight_reads(model)
-    groups: dict[tuple[int, Format, tuple[int, int]], dict[Any, None]] = {}
-    for group in sharing_groups(model, loading=True):
-        for name, module in group.items():
-            if (saved := saved_name(model, name, formats)) is not None and not isinstance(module, PackedModule):
-                if (
-                    not has_matrix(module)
-                    or obstacle(module)
-                    or (formats[saved].name == "w8a8" and isinstance(module, nn.Embedding))
-                ):
-                    raise CheckpointError(
-                        f"The checkpoint's {name} is {formats[saved]}, which a {type(module).__name__} cannot be."
-                    )
-                key = (tie_of.get(f"{saved}.weight", id(group)), formats[saved], matrix_shape(module))
-                groups.setdefault(key, {})[module] = None
-    for (_, format, shape), members in groups.items():
-        modules = [module for module in members if not isinstance(module, PackedModule)]
-        if modules:
-            byte = torch.int8 if members.keys() & reads.keys() else torch.uint8
-            install(
-                modules,
-                format,
-                torch.empty(format.shape(*shape), dtype=byte, device="meta"),
-                dtype or modules[0].weight.dtype,
-            )
+    groups: dict[Any, PackedGroup] = {}
+    for sharing in sharing_groups(model, loading=True):
+        for name, module in sharing.items():
+            if (saved := saved_name(model, name, formats)) is None:
+                continue
+            format = formats[saved]
+            if not has_matrix(module) or (format.name == "w8a8" and isinstance(module, nn.Embedding)):
+                raise CheckpointError(
+                    f"The checkpoint's {name} is {format}, which a {type(module).__name__} cannot be."
+                )
+            # A model whose config ties two weights may have been saved with them apart.
+            shape, tie = matrix_shape(module), tie_of.get(f"{saved}.weight", id(module))
+            groups.setdefault((tie, format, shape), PackedGroup(format, *shape)).modules[name] = module
+    return list(groups.values())
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+
+
+def refuse_surplus(model: nn.Module, surplus: Iterable[str]) -> None:
+    """A tensor from inside the model would change its results. One beside it, such as a value head, would not."""
+    names = sorted(name for name in surplus if name.rpartition(".")[2] != FORMAT_KEY)
+    if inside := [name for name in names if name.partition(".")[0] in model._modules]:
+        raise CheckpointError(f"The checkpoint holds {_some(inside)}, for which {type(model).__name__} has no place.")
+    if names:
+        warnings.warn(f"The checkpoint's {_some(names)} has no place in {type(model).__name__}.", stacklevel=3)
 
 
 def refuse_misfits(missing: Iterable[str], misshapen: Iterable[tuple[str, Any, Any]]) -> None:
@@ -92,8 +142,7 @@ def refuse_misfits(missing: Iterable[str], misshapen: Iterable[tuple[str, Any, A
             f"The checkpoint's tensor {name} has shape {tuple(found)}, but the model needs {tuple(expected)}."
         )
     if names := sorted(missing):
-        more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-        raise CheckpointError(f"The checkpoint is missing the tensor {', '.join(names[:5])}{more}.")
+        raise CheckpointError(f"The checkpoint is missing the tensor {_some(names)}.")
 
 
 def refuse_wrong_dtypes(config: LowBitConfig, headers: dict[str, tuple[str, tuple[int, ...]]]) -> None:

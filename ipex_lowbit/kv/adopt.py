@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..errors import Unsupported
 from ..hf.internals import Cache, DynamicLayer, DynamicSlidingWindowLayer
+from ..nn.stock_code import is_patched
 from .codecs import Codec
 from .layer import KVLayer
 
@@ -50,6 +51,8 @@ def adopt(
         return old
     if type(old) not in STOCK_LAYERS:
         raise Unsupported(f"the cache is not dynamic: it has a {type(old).__name__}")
+    if is_patched(Cache.update, Cache.__module__) or is_patched(type(old).update, type(old).__module__):
+        raise Unsupported("the cache's update method is patched")
 
     layer = _successor(old, codec)
     if old.get_seq_length():

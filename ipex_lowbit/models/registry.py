@@ -53,8 +53,6 @@ def describe(layer: nn.Module) -> Block:
     for name, part in layer.named_children() if entry.package else ():
         if part._modules and type(part).__module__ != type(layer).__module__:
             raise Unsupported(f"its {name} is replaced by {type(part).__name__}")
-        if part._modules and type(part).forward.__module__ != type(part).__module__:
-            raise Unsupported(f"the forward of {type(part).__name__} is patched")
     try:
         block = entry.describer(layer)
     except AttributeError as error:

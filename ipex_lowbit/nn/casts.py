@@ -1,11 +1,12 @@
 """What `.to()`, `.half()` and their like must leave alone. They all reach a module through its `_apply`."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from .bound import Bound
 
 Conversion = Callable[[Tensor], Tensor]
 
@@ -16,7 +17,7 @@ def destination(convert: Conversion, dtype: torch.dtype, device: torch.device) -
     return probe.dtype, probe.device
 
 
-def sparing(convert: Conversion, spared: list[Tensor]) -> Conversion:
+def _sparing(convert: Conversion, spared: list[Tensor]) -> Conversion:
     """`convert`, except that the `spared` tensors keep their dtype."""
 
     def convert_one(tensor: Tensor) -> Tensor:
@@ -34,7 +35,7 @@ def _frequencies(module: nn.Module) -> list[Tensor]:
 
 
 def _apply_sparing_frequencies(module: Any, convert: Conversion, recurse: bool = True) -> nn.Module:
-    return type(module)._apply(module, sparing(convert, _frequencies(module)), recurse)
+    return type(module)._apply(module, _sparing(convert, _frequencies(module)), recurse)
 
 
 def _recompute_frequencies(module: Any) -> None:
@@ -49,6 +50,6 @@ def protect_rope(model: nn.Module, wanted: bool = True) -> None:
     for module in model.modules():
         if wanted and _frequencies(module):
             _recompute_frequencies(module)
-            vars(module)["_apply"] = partial(_apply_sparing_frequencies, module)
+            vars(module)["_apply"] = Bound(_apply_sparing_frequencies, module)
         elif _frequencies(module):
             vars(module).pop("_apply", None)

@@ -9,41 +9,61 @@ from torch import Tensor, nn
 from ..formats import Format
 from ..hf.internals import Conv1D
 from .embedding import LowBitEmbedding
-from .linear import LowBitLinear
-from .packed import PackedModule
+from .linear import LowBitConv1D, LowBitLinear
+from .matrix import PackedMatrix
+from .packed import PackedModule, packed_weight
+from .subclasses import only_multiplies
+from .weight import PackedWeight
 
-W8A8_BUFFERS = ("input_scale", "static_scale")
+_PACKED_CLASSES: dict[type, type] = {each.stock_class: each for each in (LowBitLinear, LowBitEmbedding, LowBitConv1D)}
+_PLAIN_CLASSES = tuple(_PACKED_CLASSES)
 
 
 def has_matrix(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear | nn.Embedding | Conv1D)
+    return isinstance(module, _PLAIN_CLASSES)
+
+
+def stock_class(module: nn.Module) -> type:
+    return vars(type(module)).get("stock_class", type(module))
 
 
 def obstacle(module: Any) -> str | None:
     """Why a module that `has_matrix` cannot be packed, if it cannot."""
-    if isinstance(module, PackedModule):
+    if packed_weight(module) is not None:
         return None
-    kind = type(module)
-    scale = getattr(module, "scalar_embed_scale", getattr(module, "embed_scale", None))
-    scaled = kind.__name__.endswith("ScaledWordEmbedding") and isinstance(scale, int | float)
-    if kind not in (nn.Linear, nn.Embedding, Conv1D) and not (scaled and kind.__module__.startswith("transformers.")):
-        return f"{kind.__name__} is not a plain Linear or Embedding"
-    if module._parameters.get("weight") is None or getattr(module, "max_norm", None) is not None:
+    weight = module._parameters.get("weight")
+    if weight is None or getattr(module, "max_norm", None) is not None:
         return "its weight is computed or renormalised on the fly"
     if "forward" in vars(module) and "_old_forward" not in vars(module):
         return "its forward is replaced"
-    return "it is empty" if 0 in matrix_shape(module) else None
+    if weight.ndim != 2 or not weight.numel():
+        return "its weight is empty or no matrix"
+    kind = stock_class(module)
+    if kind not in _PLAIN_CLASSES and not only_multiplies(module, kind, matrix_shape(module)):
+        return f"{kind.__name__} does more with its weight than a plain Linear or Embedding"
+    return None
 
 
 def matrix_shape(module: Any) -> tuple[int, int]:
-    if isinstance(module, nn.Embedding):
-        return module.num_embeddings, module.embedding_dim
-    return (module.out_features, module.in_features) if isinstance(module, nn.Linear) else (module.nf, module.nx)
+    rows, cols = module.weight.shape
+    return (cols, rows) if isinstance(module, Conv1D) else (rows, cols)
 
 
 def as_matrix(module: nn.Module, weight: Tensor) -> Tensor:
     """A stock module's weight as [outputs, inputs]; GPT-2's Conv1D holds it the other way round."""
     return weight.detach().T if isinstance(module, Conv1D) else weight.detach()
+
+
+def _packed_class(stock: type) -> Any:
+    """A subclass keeps its own forward, whose matmul or lookup the weight itself runs on the bytes."""
+    if stock not in _PACKED_CLASSES:
+        _PACKED_CLASSES[stock] = type(f"LowBit{stock.__name__}", (PackedModule, stock), {"stock_class": stock})
+    return _PACKED_CLASSES[stock]
+
+
+def empty_module(stock: type) -> nn.Module:
+    """For unpickling, since the class made for a subclass has no importable name."""
+    return object.__new__(_packed_class(stock))
 
 
 def _become(module: Any, kind: type[nn.Module]) -> None:
@@ -52,33 +72,21 @@ def _become(module: Any, kind: type[nn.Module]) -> None:
         module._old_forward = kind.forward.__get__(module)
 
 
-def install(modules: Sequence[Any], format: Format, packed: Tensor, dtype: torch.dtype) -> None:
-    """Makes stock modules that share a weight into packed ones that share `packed`. Embeddings will give `dtype`."""
-    weight, group = nn.Parameter(packed, requires_grad=False), list(modules)
+def match_class(module: nn.Module) -> None:
+    """Makes a module that `has_matrix` packed or stock, as its weight is now."""
+    stock = stock_class(module)
+    kind = stock if packed_weight(module) is None else _packed_class(stock)
+    if kind is not type(module):
+        _become(module, kind)
+
+
+def install_matrix(modules: Sequence[Any], matrix: PackedMatrix, dtype: torch.dtype) -> None:
+    """Makes modules that share a weight into packed ones that share `matrix`, which reads as `dtype`."""
+    weight = nn.Parameter(PackedWeight.of(matrix, dtype, isinstance(modules[0], Conv1D)), requires_grad=False)
     for module in modules:
-        rows, cols = matrix_shape(module)
-        module.weight, module.format_name, module.stock_class, module.tied_with = (
-            weight,
-            format.name,
-            type(module),
-            group,
-        )
-        if isinstance(module, nn.Embedding):
-            vars(module)["dtype"] = dtype
-            _become(module, LowBitEmbedding)
-            continue
-        module.out_features, module.in_features = rows, cols
-        if format.name == "w8a8":
-            module.register_buffer("input_scale", torch.ones(cols, dtype=torch.float32, device=packed.device))
-            module.register_buffer("static_scale", torch.zeros(1, dtype=torch.float32, device=packed.device))
-        _become(module, LowBitLinear)
+        module._parameters["weight"] = weight
+        match_class(module)
 
 
-def uninstall(module: PackedModule, weight: nn.Parameter) -> None:
-    """Makes a packed module a stock one again, around a weight that has the stock module's shape."""
-    _become(module, module.stock_class)
-    module.weight = weight
-    for name in W8A8_BUFFERS:
-        module._buffers.pop(name, None)
-    for name in ("format_name", "stock_class", "tied_with", "dtype"):
-        vars(module).pop(name, None)
+def install(modules: Sequence[Any], format: Format, packed: Tensor, dtype: torch.dtype) -> None:
+    install_matrix(modules, PackedMatrix(format, matrix_shape(modules[0])[1], packed), dtype)

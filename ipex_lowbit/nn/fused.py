@@ -1,5 +1,6 @@
 """The forward that takes a described layer's place. What it cannot serve goes to the stock forward."""
 
+import contextlib
 import inspect
 import warnings
 from collections import Counter
@@ -8,92 +9,106 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from ..errors import FallbackWarning, Unsupported
 from ..kv.adopt import replace_empty_layer
 from ..kv.codecs import CODECS, default_codec
 from ..models import describe, is_described
+from .bound import Bound, bound_function
 from .casts import Conversion
 from .plan import Plan
-from .stretch import UNDISTURBED
+from .stretch import STRETCH
+from .watch import Watch
 
 
 class FusedForward:
-    def __init__(self, layer: nn.Module, kv_cache: str | None, keep_float32: bool, warned: set[str]) -> None:
-        self.layer, self.warned = layer, warned
+    """Called with the layer first, through a `Bound`."""
+
+    def __init__(self, kv_cache: str | None, keep_float32: bool, warned: set[str]) -> None:
+        self.warned = warned
         dtypes = (torch.float32, torch.float16, torch.bfloat16)
         self.codecs = {dtype: CODECS[kv_cache] if kv_cache else default_codec(dtype, keep_float32) for dtype in dtypes}
         self.fallbacks: Counter[str] = Counter()
-        self.argument_names = list(inspect.signature(type(layer).forward).parameters)[1:]
-        self._plan: Plan | None = None
+        self._planned: tuple[Watch, Plan | str] | None = None  # A plan, or the reason why there is none.
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_plan": None}
+        return {**vars(self), "_planned": None}
 
-    def plan(self) -> Plan:
-        plan, run = self._plan, UNDISTURBED.get()
-        if plan is not None and run is not None and plan.verified_in is run:
-            return plan
-        if plan is None or not plan.watch.unchanged():
-            self._plan = None
-            plan = self._plan = Plan(self.layer)
-        plan.verified_in = run
+    def plan(self, layer: nn.Module) -> Plan:
+        planned = self._planned
+        if planned is None or not planned[0].unchanged(layer):
+            self._planned = planned = None  # It holds the old tensors.
+            watch = Watch(layer)  # Made first, so that it sees what another thread changes during the planning.
+            try:
+                planned = watch, Plan(layer, watch)
+            except Unsupported as why:
+                planned = watch, str(why)
+            self._planned = planned
+        if isinstance(plan := planned[1], str):
+            raise Unsupported(plan)
         return plan
 
-    def apply(self, convert: Conversion, recurse: bool = True) -> nn.Module:
+    def apply(self, layer: nn.Module, convert: Conversion, recurse: bool = True) -> nn.Module:
         """The layer's `_apply`: a plan would keep the old tensors alive after a move."""
-        self._plan = None
-        return type(self.layer)._apply(self.layer, convert, recurse)
+        self._planned = None
+        return type(layer)._apply(layer, convert, recurse)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._run)(args, kwargs)
-        return self._run(args, kwargs)
+    def __call__(self, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            return self._run(layer, args, kwargs)
+        if torch.compiler.is_exporting():
+            return type(layer).forward(layer, *args, **kwargs)
+        return torch.compiler.disable(self._run)(layer, args, kwargs)
 
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        arguments = kwargs if len(args) < 2 else {**dict(zip(self.argument_names, args, strict=False)), **kwargs}
-        x, stretch = args[0] if args else kwargs.get(self.argument_names[0]), UNDISTURBED.get()
-        if stretch and (y := stretch.repeat(self._plan, x, arguments)) is not None:
-            return y
+    def _run(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
-            plan = self.plan()
-            if not isinstance(x, Tensor) or x.ndim != 3 or x.shape[2] != plan.width or not x.numel():
-                raise Unsupported("the hidden states are empty or not [batch, tokens, width]")
-            codec, watch = self.codecs.get(x.dtype), plan.watch
-            if codec is None:
-                raise Unsupported(f"the hidden states are {x.dtype}")
-            if torch.is_grad_enabled() and any(
-                isinstance(each, Tensor) and each.requires_grad for each in (x, *arguments.values(), *watch.tensors)
-            ):
-                raise Unsupported("gradients are required")
-            cache = plan.cache_layer(x, arguments, codec)
-            if reason := watch.hooked():
-                raise Unsupported(reason)
-            if watch.has_dropout and self.layer.training:
-                raise Unsupported("dropout is on: call model.eval()")
-            call = plan.call(x, arguments, cache)
-            y = plan.runner(call)
-            if stretch:
-                stretch.remember(plan, call, arguments)
-            return y
+            return self._run_fused(layer, args, kwargs)
         except Unsupported as why:
-            self._note_fallback(str(why))
-        self._convert_cache(x, arguments)
-        return type(self.layer).forward(self.layer, *args, **kwargs)
+            self._note_fallback(layer, str(why))
+        names = list(inspect.signature(type(layer).forward).parameters)[1:]
+        arguments = dict(zip(names, args, strict=False)) | kwargs
+        self._convert_cache(layer, args[0] if args else kwargs.get("hidden_states"), arguments.get("cache"))
+        return type(layer).forward(layer, *args, **kwargs)
 
-    def _convert_cache(self, x: Any, arguments: dict[str, Any]) -> None:
-        """A layer that cannot be planned, such as one with an adapter, still gets the quantized cache asked for."""
+    def _run_fused(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        plan = self.plan(layer)
+        watch, (x, arguments) = plan.watch, plan.arguments(args, kwargs)
+        if torch.is_grad_enabled() and any(
+            isinstance(each, Tensor) and each.requires_grad for each in tree_leaves((x, arguments, watch.tensors))
+        ):
+            raise Unsupported("gradients are required")
+        reason, stretch = watch.hooked() or plan.unread_argument(arguments), STRETCH.get()
+        if plan.has_dropout and watch.drops_out(layer):
+            reason = "dropout is on: call model.eval()"
+        if stretch and not reason and (y := stretch.repeat(plan, x, arguments)) is not None:
+            return y
+        if not isinstance(x, Tensor) or x.ndim != 3 or x.shape[2] != plan.width or not x.numel():
+            raise Unsupported("the hidden states are empty or not [batch, tokens, width]")
+        if (codec := self.codecs.get(x.dtype)) is None:
+            raise Unsupported(f"the hidden states are {x.dtype}")
+        cache = plan.cache_layer(x, arguments, codec)  # The stock forward then writes the same format.
+        if reason:
+            raise Unsupported(reason)
+        call = plan.call(x, arguments, cache)
+        y = plan.runner(call)
+        if stretch:
+            stretch.remember(plan, call, arguments)
+        return y
+
+    def _convert_cache(self, layer: nn.Module, x: Any, cache: Any) -> None:
+        """A layer that takes its stock forward, such as one with an adapter, still gets the cache format asked for."""
         codec = self.codecs.get(getattr(x, "dtype", torch.int8))
         if codec and codec.quantized:
-            for index in {getattr(part, "layer_idx", None) for part in self.layer.children()} - {None}:
-                replace_empty_layer(arguments.get("cache"), index, codec)
+            for index in {getattr(part, "layer_idx", None) for part in layer.children()} - {None}:
+                replace_empty_layer(cache, index, codec)
 
-    def _note_fallback(self, reason: str) -> None:
+    def _note_fallback(self, layer: nn.Module, reason: str) -> None:
         self.fallbacks[reason] += 1
         if reason not in self.warned:
             self.warned.add(reason)
-            message = f"{type(self.layer).__name__} runs its stock forward, which is slower, because {reason}."
-            warnings.warn(message, FallbackWarning, stacklevel=4)
+            message = f"{type(layer).__name__} runs its stock forward, which is slower, because {reason}."
+            warnings.warn(message, FallbackWarning, stacklevel=5)
 
 
 def _forward_slot(layer: nn.Module) -> str:
@@ -102,12 +117,21 @@ def _forward_slot(layer: nn.Module) -> str:
 
 
 def fused_forward(layer: nn.Module) -> FusedForward | None:
-    forward = vars(layer).get(_forward_slot(layer))
+    forward = bound_function(layer, _forward_slot(layer))
     return forward if isinstance(forward, FusedForward) else None
 
 
 def described_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     return ((name, module) for name, module in model.named_modules() if is_described(module))
+
+
+def has_fused_decoder(model: nn.Module) -> bool:
+    """Whether any layer would write to a KV cache, once fused."""
+    for _, layer in described_layers(model):
+        with contextlib.suppress(Unsupported):
+            if describe(layer).attention.op.layer_idx is not None:
+                return True
+    return False
 
 
 def fuse(model: nn.Module, kv_cache: str | None, keep_float32: bool) -> None:
@@ -117,10 +141,10 @@ def fuse(model: nn.Module, kv_cache: str | None, keep_float32: bool) -> None:
         current = vars(layer).get(slot)
         if not (current is None or earlier or getattr(current, "__func__", None) is type(layer).forward):
             continue  # Someone else's forward, which may compute something else.
-        forward = FusedForward(layer, kv_cache, keep_float32, earlier.warned if earlier else warned)
+        forward = FusedForward(kv_cache, keep_float32, earlier.warned if earlier else warned)
         if earlier:
             forward.fallbacks = earlier.fallbacks
-        vars(layer).update({slot: forward, "_apply": forward.apply})
+        vars(layer).update({slot: Bound(forward, layer), "_apply": Bound(forward.apply, layer)})
         try:
             attention = describe(layer).attention.op
         except Unsupported:

@@ -1,54 +1,47 @@
-"""A Linear with packed weights."""
-
-from typing import Any
+"""Linears with packed weights. The output has the input's dtype."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import backends
-from .packed import PackedModule
+from ..hf.internals import Conv1D
+from .matrix import Operand
+from .packed import PackedModule, plain_call
+from .weight import PackedWeight
 
 
-class _WithGradient(torch.autograd.Function):
-    """Gradients reach the input and the bias through the dequantized weights, which is all that adapters need."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, bias: Tensor | None, module: "LowBitLinear") -> Tensor:
-        ctx.module = module
-        return backends.linear(module, x)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        bias_grad = grad.reshape(-1, grad.shape[-1]).sum(0) if ctx.needs_input_grad[1] else None
-        return grad @ ctx.module.dequantized().to(grad.dtype), bias_grad, None
+def _multiply(module: PackedModule, x: Tensor, weight: PackedWeight, transposed: bool) -> Tensor:
+    matrix, bias = weight.matrix, module.bias
+    if not x.is_floating_point() or x.shape[-1:] != (matrix.cols,):
+        raise ValueError(f"{module} takes floats of shape (..., {matrix.cols}), not {x.dtype} {tuple(x.shape)}.")
+    if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (x, weight, bias)):
+        # Autograd then finds the gradients itself, from the weight's values.
+        operand = weight.to(x.dtype)
+        rows = F.linear(x.reshape(-1, matrix.cols), operand.T if transposed else operand, bias)
+        return rows.view(*x.shape[:-1], matrix.rows)
+    return backends.linear(Operand(matrix, bias), x)
 
 
 class LowBitLinear(PackedModule, nn.Linear):
-    """The output has the input's dtype.
-
-    Under w8a8 it has two float32 buffers: `input_scale` multiplies each input channel before the rounding, and
-    `static_scale` is the step of that rounding, or 0 for a step per token.
-    """
-
-    input_scale: Tensor
-    static_scale: Tensor
-
-    @property
-    def matrix_shape(self) -> tuple[int, int]:
-        return self.out_features, self.in_features
-
-    def dequantized(self) -> Tensor:
-        weights = super().dequantized()
-        return weights * self.input_scale if self.format_name == "w8a8" else weights
+    stock_class = nn.Linear
 
     def forward(self, input: Tensor) -> Tensor:
-        if not input.is_floating_point() or input.shape[-1:] != (self.in_features,):
-            raise ValueError(
-                f"{self} takes floats of shape (..., {self.in_features}), not {input.dtype} {tuple(input.shape)}."
-            )
-        if torch.is_grad_enabled() and (input.requires_grad or (self.bias is not None and self.bias.requires_grad)):
-            return _WithGradient.apply(input, self.bias, self)
-        return backends.linear(self, input)
+        weight = self.weight
+        if plain_call(weight, input) and not weight.transposed:
+            return _multiply(self, input, weight, False)
+        return super().forward(input)
 
-    def extra_repr(self) -> str:
-        return f"{nn.Linear.extra_repr(self)}, format={self.format_name}"
+
+class LowBitConv1D(PackedModule, Conv1D):
+    """GPT-2's linear, whose weight is [inputs, outputs]."""
+
+    stock_class = Conv1D
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.weight
+        if plain_call(weight, x) and weight.transposed:
+            return _multiply(self, x, weight, True)
+        return super().forward(x)
+
+    __repr__ = nn.Module.__repr__

@@ -1,12 +1,12 @@
 """A vision tower's patch embedding as one matmul."""
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..backends import cpu
+from .bound import Bound, bound_function
 
 
 def _cuts_patches(module: nn.Module) -> bool:
@@ -33,8 +33,7 @@ def _embed_patches(conv: Any, images: Tensor) -> Tensor:
 
 def set_patch_matmuls(model: nn.Module, wanted: bool) -> None:
     for module in filter(_cuts_patches, model.modules()):
-        current = vars(module).get("forward")
-        if wanted and current is None:
-            module.forward = partial(_embed_patches, module)
-        elif not wanted and getattr(current, "func", None) is _embed_patches:
+        if wanted and "forward" not in vars(module):
+            module.forward = Bound(_embed_patches, module)
+        elif not wanted and bound_function(module, "forward") is _embed_patches:
             del module.forward

@@ -16,21 +16,39 @@ from ..kv.wide import wide_channels
 from ..models import describe
 from .linear import LowBitLinear
 from .watch import Watch
+from .weight import PackedWeight
+
+# The arguments that a fused block reads, and those that the described layers pass on and never use.
+_READ_OR_IDLE = {
+    *("attention_mask", "position_embeddings", "cache", "past_key_values", "is_causal"),
+    *("cross_attention_states", "cross_attention_mask", "full_text_row_masked_out_mask"),
+    *("position_ids", "use_cache", "cache_position"),
+}
+
+
+def _check_linear(linear: Any) -> None:
+    if type(linear) not in (nn.Linear, LowBitLinear):
+        raise Unsupported(f"a projection is a {type(linear).__name__}")
+    if "weight" not in linear._parameters:
+        raise Unsupported("a projection's weight is computed on the fly")
+    weight = linear.weight
+    if (type(weight) is PackedWeight and not weight.transposed) != (type(linear) is LowBitLinear):
+        raise Unsupported("a projection's weight was replaced: call optimize_model again")
+    if weight.shape != (linear.out_features, linear.in_features):
+        raise Unsupported("a projection's weight does not have its shape")
 
 
 class Plan:
     """Good for as long as its `watch` sees no change. Building one raises `Unsupported` with the reason."""
 
-    def __init__(self, layer: nn.Module) -> None:
+    def __init__(self, layer: nn.Module, watch: Watch) -> None:
         self.block = block = describe(layer)
-        for linears in block.roles.values():
-            for linear in linears:
-                if type(linear) not in (nn.Linear, LowBitLinear):
-                    raise Unsupported(f"a projection is a {type(linear).__name__}")
-        self.watch = Watch(layer)
-        if reason := self.watch.replaced_forward():
+        for linear in (linear for linears in block.roles.values() for linear in linears):
+            _check_linear(linear)
+        if reason := watch.replaced_forward():
             raise Unsupported(reason)
-        self.runner = backends.block_runner(block)
+        self.watch, self.runner = watch, backends.block_runner(block)
+        self.has_dropout = watch.layer_drops or bool(watch.dropping_parts)
 
         attention = block.attention.op
         self.width, self.heads, self.kv_heads, self.head_dim = (
@@ -41,11 +59,37 @@ class Plan:
         )
         self.cross, self.causal, self.index = attention.source == "cross", attention.causal, attention.layer_idx
         self.keys_are_polled = attention.keys_are_polled
-        self.takes_rotary = (
-            "position_embeddings" in inspect.signature(type(layer).forward).parameters and not self.cross
-        )
-        self.verified_in: object = None
+        # transformers' layers get their window from the mask alone.
+        self.window = attention.window if type(layer).__module__.startswith("transformers.") else None
+        _, *parameters = inspect.signature(type(layer).forward).parameters.values()
+        named = {each.name: each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
+        self.positions = [name for name, each in named.items() if each.kind is not each.KEYWORD_ONLY]
+        self.accepted = None if any(each.kind is each.VAR_KEYWORD for each in parameters) else set(named)
+        self.defaults = {name: each.default for name, each in named.items()}
+        self.unread = (watch.code.argument_names | set(named)) - _READ_OR_IDLE - set(self.positions[:1])
+        self.takes_rotary = "position_embeddings" in named and not self.cross
         self._wide: dict[int, Tensor | None] = {}
+
+    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """The hidden states, and the arguments by name."""
+        if len(args) == 1:
+            x, arguments = args[0], kwargs
+        else:
+            arguments = dict(zip(self.positions, args, strict=False)) | kwargs
+            if len(arguments) != len(args) + len(kwargs) or not self.positions:
+                raise Unsupported("its arguments do not fit its forward")
+            x = arguments.get(self.positions[0])
+        if self.accepted is not None and not self.accepted.issuperset(arguments):
+            raise Unsupported("its arguments do not fit its forward")
+        return x, arguments
+
+    def unread_argument(self, arguments: dict[str, Any]) -> str | None:
+        """The reason to fall back, if an argument means something to the stock code alone."""
+        for name in self.unread.intersection(arguments):
+            value, default = arguments[name], self.defaults.get(name)
+            if value is not default and not (default is None and value is False):
+                return f"it is given {name}, which the fused block does not read"
+        return None
 
     def _wide_channels(self, rotary_dim: int) -> Tensor | None:
         if rotary_dim not in self._wide:
@@ -117,6 +161,8 @@ class Plan:
                 raise Unsupported("the attention mask does not match the queries and keys")
         if not keys:
             raise Unsupported("there are no keys to attend to")
+        if mask is None and self.window and keys > self.window:
+            raise Unsupported("it has more keys than its window, and no mask")
         causal = arguments.get("is_causal")
         return LayerCall(
             x,

@@ -1,48 +1,75 @@
 """Notices when a layer is no longer what its fused block was planned from. It runs for every layer and token."""
 
+import copy
+from itertools import repeat
 from operator import is_
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..errors import Unsupported
 from ..hf import internals
+from ..models.probes import identify_activation, identify_norm
+from .stock_code import StockCode
+from .weight import PackedWeight
 
 GLOBAL_HOOKS: list[Any] = [
     torch.nn.modules.module._global_forward_hooks,
     torch.nn.modules.module._global_forward_pre_hooks,
 ]
 _DROPOUT_SETTINGS = ("p", "dropout", "attention_dropout", "drop_prob")
+_NOT_SETTINGS = {*vars(nn.Module()), "forward", "_apply", "_old_forward", "_is_hf_initialized", "_is_quantized"}
 
 
-def _packed_on_device(value: Any) -> bool:
-    return isinstance(value, Tensor) and not value.is_floating_point() and value.device.type != "cpu"
+def _settings(module: nn.Module) -> list[str]:
+    """Such as `scaling`, `eps` and `layer_idx`. A linear's sizes follow from its weight."""
+    return [] if isinstance(module, nn.Linear) else [name for name in vars(module) if name not in _NOT_SETTINGS]
+
+
+def _drops(module: nn.Module) -> bool:
+    return any(isinstance(rate := vars(module).get(name), float) and rate > 0 for name in _DROPOUT_SETTINGS)
+
+
+def _passes_a_probe(part: nn.Module) -> bool:
+    for identify in (identify_norm, identify_activation):
+        try:
+            return bool(identify(part))
+        except Unsupported:
+            continue
+    return False
 
 
 class Watch:
+    """It holds no reference to the layer or its attributes, which hold it."""
+
     def __init__(self, layer: nn.Module) -> None:
         self.parts = {name: part for name, part in layer.named_modules() if name}
         modules = [layer, *self.parts.values()]
-        slots: list[tuple[Any, str]] = [
-            (table, name)
-            for module in modules
-            for table in (module._modules, module._parameters, module._buffers)
-            for name in table
+        self.code = StockCode(modules)
+        members = [table for each in modules for table in (each._modules, each._parameters, each._buffers) if table]
+        self.tensors = [value for table in members for value in table.values() if isinstance(value, Tensor)]
+
+        entries: list[tuple[Any, str]] = [(table, name) for table in members for name in table]
+        entries += [(vars(part), name) for part in self.parts.values() for name in ("forward", *_settings(part))]
+        entries += [(table, name) for (_, name), table in self.code.entries.items()]
+        self.tables, self.keys = zip(*entries, strict=True)
+        self.values = list(map(dict.get, self.tables, self.keys))
+
+        attributes: list[tuple[Any, str]] = [(part, "__class__") for part in self.parts.values()]
+        attributes += [(each, "matrix") for each in self.tensors if type(each) is PackedWeight]
+        self.owners, self.names = zip(*attributes, *self.code.attributes, strict=True)
+        self.attributes = list(map(getattr, self.owners, self.names))
+
+        self.kind, self.own_names = type(layer), _settings(layer)
+        self.own_values = list(map(vars(layer).get, self.own_names))
+        configs = {id(each.config): each.config for each in modules if hasattr(vars(each).get("config"), "__dict__")}
+        self.configs = list(map(vars, configs.values()))
+        self.config_copies = [
+            {name: copy.copy(value) if type(value) in (list, dict) else value for name, value in each.items()}
+            for each in self.configs
         ]
-        # On a device packed weights are looked up at each call, and holding them here would outlast a repacking.
-        slots = [(table, name) for table, name in slots if not _packed_on_device(table[name])]
-        self.tensors = [table[name] for table, name in slots if isinstance(table[name], Tensor)]
-        slots += [(vars(part), "forward") for part in self.parts.values()]
-        # Settings such as `scaling`, `eps` and `layer_idx`.
-        slots += [
-            (vars(each), name) for each in modules for name, value in vars(each).items() if type(value) in (int, float)
-        ]
-        configs = {id(part.config): part.config for part in modules if hasattr(part, "config")}
-        slots += [
-            (vars(config), internals.ATTENTION_SETTING) for config in configs.values() if hasattr(config, "__dict__")
-        ]
-        self.tables, self.names = zip(*slots, strict=True)
-        self.values = list(map(dict.get, self.tables, self.names))
+
         # Only native code keeps addresses. The aliases stop an address from being reused while it is compared.
         self.addressed = [tensor for tensor in self.tensors if tensor.is_cpu and type(tensor) in (Tensor, nn.Parameter)]
         self.aliases = [tensor.detach() for tensor in self.addressed]
@@ -50,26 +77,37 @@ class Watch:
         self.hooks = GLOBAL_HOOKS + [
             table for part in self.parts.values() for table in (part._forward_hooks, part._forward_pre_hooks)
         ]
-        self.has_dropout = any(
-            isinstance(rate := vars(module).get(name), float) and rate > 0
-            for module in modules
-            for name in _DROPOUT_SETTINGS
-        )
+        self.layer_drops, self.dropping_parts = _drops(layer), list(filter(_drops, self.parts.values()))
 
     def _layout(self) -> list[Any]:
         return [*map(Tensor.data_ptr, self.addressed), *map(Tensor.stride, self.addressed)]
 
-    def unchanged(self) -> bool:
-        return all(map(is_, map(dict.get, self.tables, self.names), self.values)) and self.layout == self._layout()
+    def unchanged(self, layer: nn.Module) -> bool:
+        try:
+            return (
+                all(map(is_, map(dict.get, self.tables, self.keys), self.values))
+                and all(map(is_, map(getattr, self.owners, self.names, repeat(None)), self.attributes))
+                and type(layer) is self.kind
+                and all(map(is_, map(layer.__dict__.get, self.own_names), self.own_values))
+                and self.configs == self.config_copies
+                and self.layout == self._layout()
+            )
+        except (RuntimeError, ValueError):  # A config holds an array that was replaced.
+            return False
 
     def replaced_forward(self) -> str | None:
         """What the fused block would skip for as long as the layer stays as it is."""
+        if patch := self.code.patches.get(self.kind):
+            return f"{patch} is patched"
         for name, part in self.parts.items():
             if "forward" in vars(part) and not internals.only_aligns_devices(part):
                 return f"the forward of its {name} is replaced or offloaded"
             attention = vars(getattr(part, "config", part)).get(internals.ATTENTION_SETTING)
             if attention not in (None, "eager", "sdpa"):
                 return f"the attention implementation is {attention}"
+            # Norms and activations are judged by what they compute, whoever wrote them.
+            if (patch := self.code.patches.get(type(part))) and not _passes_a_probe(part):
+                return f"{patch} is patched"
         return None
 
     def hooked(self) -> str | None:
@@ -82,3 +120,6 @@ class Watch:
             if part._forward_pre_hooks or not all(map(internals.is_capturing_hook, part._forward_hooks.values())):
                 return f"its {name} has a hook"
         return "attentions are requested" if internals.captures_inner_outputs() else None
+
+    def drops_out(self, layer: nn.Module) -> bool:
+        return (self.layer_drops and layer.training) or any(part.training for part in self.dropping_parts)

@@ -19,26 +19,13 @@ def _kind(tensor: Any) -> tuple[Any, ...] | None:
     return None if tensor.data_ptr() % 4 else (tensor.shape, tensor.dtype)
 
 
-class Passed:
-    """What the last layer of a `generate()` call saw and made, so that the next one need not look at it again."""
-
-    def __init__(self) -> None:
-        self.output: Tensor | None = None
-        self.output_kind: Any = None
-        self.see_rotary(None)
-
-    def see_rotary(self, rotary: Any) -> None:
-        self.rotary = rotary
-        self.rotary_kind = tuple(map(_kind, rotary)) if type(rotary) is tuple else None
-
-
 class Repeat:
     """A checked call on one unmasked token, for the tokens after it. It gives None for any call that differs."""
 
-    def __init__(self, run: Callable[..., int], struct: bytes, call: LayerCall, passed: Passed) -> None:
+    def __init__(self, run: Callable[..., int], struct: bytes, call: LayerCall) -> None:
         cache = call.cache
         assert cache is not None and cache.codec is not None and call.rotary is not None
-        self.run, self.struct, self.cache, self.passed, self.causal = run, struct, cache, passed, call.causal
+        self.run, self.struct, self.cache, self.causal = run, struct, cache, call.causal
         self.kind, self.rotary_kind = _kind(call.x), tuple(map(_kind, call.rotary))
         self.batch, self.dtype = len(call.x), abi.DTYPES[call.x.dtype]
         rope_batch, _, rotary_dim = call.rotary[0].shape
@@ -56,12 +43,11 @@ class Repeat:
         return all(map(_kind, (x, *rotary))) and rotary[0].dtype == rotary[1].dtype and rotary[0].dtype in abi.DTYPES
 
     def __call__(self, x: Tensor, rotary: Any) -> Tensor | None:
-        cache, passed = self.cache, self.passed
-        if rotary is not passed.rotary:
-            passed.see_rotary(rotary)
+        cache = self.cache
         if (
-            (passed.output_kind if x is passed.output else _kind(x)) != self.kind
-            or passed.rotary_kind != self.rotary_kind
+            _kind(x) != self.kind
+            or type(rotary) is not tuple
+            or tuple(map(_kind, rotary)) != self.rotary_kind
             or cache.key_rows is not self.keys
             or cache.value_rows is not self.values
             or cache.end >= cache.capacity
@@ -77,5 +63,4 @@ class Repeat:
         )  # fmt: skip
         abi.run_block(self.run, self.struct, arguments)
         cache.commit(1)
-        passed.output, passed.output_kind = y, self.kind
         return y

@@ -78,7 +78,7 @@ def layout_for(format: Format, device: torch.device) -> type[Matrix] | None:
 def _mergeable(linears: Sequence[Any]) -> bool:
     """w8a8's linears each round their input in a way of their own."""
     names = {getattr(linear, "format_name", None) for linear in linears}
-    distinct = len({id(linear.weight) for linear in linears}) == len(linears)
+    distinct = len({getattr(linear, "matrix", None) for linear in linears}) == len(linears)
     return len(linears) == 1 or (len(names) == 1 and distinct and names.isdisjoint((None, "w8a8")))
 
 
@@ -89,8 +89,8 @@ def settle(linears: Sequence[Any]) -> Resident | None:
     with lock:
         if resident := shared_resident(linears):
             return resident
-        layout = layout_for(linears[0].format, linears[0].weight.device)
-        return Resident(linears, layout) if layout else None
+        layout = layout_for(linears[0].format, linears[0].matrix.device)
+        return Resident([linear.matrix for linear in linears], layout) if layout else None
 
 
 def project(linears: Sequence[Any], x: Tensor) -> Tensor:
@@ -142,6 +142,6 @@ def embedding(module: Any, ids: Tensor) -> Tensor:
         resident = shared_resident((module,))
         if resident is None:
             return _stored_rows(module, ids)
-        first = resident.spans[module.weight.place].start
+        first = resident.spans[module.matrix.place].start
         rows = resident.matrix.lookup(reference.checked_ids(module, ids) + first)
     return rows[:, : module.embedding_dim].to(module.dtype).reshape(*ids.shape, module.embedding_dim)

@@ -1,8 +1,8 @@
 """Packed weights in the layout that a device's matmul wants, several linears to one buffer.
 
 `.to(device)` moves the stored bytes as they are. At first use a `Resident` repacks them and takes their place,
-leaving each module a view of its own rows. Whatever needs the stored layout again calls `leave`. So there is one
-copy at a time, and the way back loses nothing.
+leaving each packed matrix a view of its own rows. Whatever needs the stored layout again calls `release`. So there is
+one copy at a time, and the way back loses nothing.
 """
 
 import threading
@@ -41,30 +41,27 @@ class Matrix(ABC):
 
 
 class Resident:
-    def __init__(self, modules: Sequence[Any], layout: type[Matrix]) -> None:
-        format, cols = modules[0].format, modules[0].matrix_shape[1]
-        self.modules, self.spans = list(modules), list[slice]()
+    def __init__(self, members: Sequence[Any], layout: type[Matrix]) -> None:
+        format, cols, end = members[0].format, members[0].cols, 0
+        self.spans = list[slice]()
         with torch.inference_mode(False), torch.no_grad():
-            self.matrix = layout(format, torch.cat([format.panels(module.packed(), cols) for module in modules]), cols)
-            self.byte_types, end = [module.weight.dtype for module in modules], 0
+            self.matrix = layout(format, torch.cat([format.panels(each.packed(), cols) for each in members]), cols)
             data = self.matrix.data.view(self.matrix.rows, -1)
-            for place, module in enumerate(modules):
-                self.spans.append(slice(end, end := end + ceil_div(module.matrix_shape[0], PANEL) * PANEL))
-                # T5's MLP casts its input to any weight dtype but int8.
-                weight = module.replace_weight(data[self.spans[-1]].view(torch.int8))
-                weight.resident, weight.place = self, place
+            for place, member in enumerate(members):
+                self.spans.append(slice(end, end := end + ceil_div(member.rows, PANEL) * PANEL))
+                member.resident, member.place, member.data = self, place, data[self.spans[-1]]
 
-    def leave(self) -> None:
+    def release(self, member: Any) -> Tensor:
+        """Gives a member its stored layout back."""
         with lock, torch.inference_mode(False), torch.no_grad():
-            for module, span, byte in zip(self.modules, self.spans, self.byte_types, strict=True):
-                if getattr(module.weight, "resident", None) is self:
-                    module.replace_weight(
-                        module.format.from_panels(self.matrix.panels(span), *module.matrix_shape).view(byte)
-                    )
+            if member.resident is self:
+                panels = self.matrix.panels(self.spans[member.place])
+                member.data, member.resident = member.format.from_panels(panels, member.rows, member.cols), None
+            return member.packed()
 
     def project(self, linears: Sequence[Any], x: Tensor) -> Tensor:
         """The outputs of neighbouring members side by side, without biases."""
-        spans = [self.spans[linear.weight.place] for linear in linears]
+        spans = [self.spans[linear.matrix.place] for linear in linears]
         first = spans[0].start
         y = self.matrix.multiply(x, slice(first, spans[-1].stop), linears[0])
         if not any(linear.out_features % PANEL for linear in linears):
@@ -77,10 +74,7 @@ class Resident:
 
 def shared_resident(modules: Sequence[Any]) -> Resident | None:
     """The resident that holds these modules next to each other, if one does."""
-    weights = [module.weight for module in modules]
-    resident = getattr(weights[0], "resident", None)
-    together = resident and all(
-        getattr(each, "resident", None) is resident and each.place == weights[0].place + step
-        for step, each in enumerate(weights)
-    )
+    members = [module.matrix for module in modules]
+    resident, first = members[0].resident, members[0].place
+    together = all(each.resident is resident and each.place == first + step for step, each in enumerate(members))
     return resident if together else None

@@ -1,0 +1,47 @@
+"""`resize_token_embeddings` on packed embeddings."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import backends
+from ..formats import PANEL, BlockFormat, Codes
+from ..nn.convert import install_matrix, match_class
+from ..nn.matrix import PackedMatrix
+from ..nn.packed import packed_weight
+
+
+def _with_old_rows(old: PackedMatrix, values: torch.Tensor) -> PackedMatrix:
+    """Packs `values`, whose first rows are those of `old`. They keep their codes, which rounding could move."""
+    format, cols, kept = old.format, old.cols, min(old.rows, len(values))
+    whole, partial = divmod(kept, PANEL)
+    panels = format.panels(old.packed(), cols)
+    parts = [panels[:whole]]
+    if len(rest := values[whole * PANEL :].float()):
+        parts.append(format.panels(backends.quantize(format, rest / old.scales.get("input_scale", 1)), cols))
+    if partial and isinstance(format, BlockFormat):
+        pairs = zip(format.unpack(panels[whole : whole + 1]), format.unpack(parts[1][:1]), strict=True)
+        mixed = [torch.cat([a[:partial], b[partial:]]) for a, b in pairs if a is not None and b is not None]
+        parts[1][:1] = format.pack(Codes(*mixed))
+    return PackedMatrix(format, cols, format.from_panels(torch.cat(parts), len(values), cols), old.scales)
+
+
+def resize_token_embeddings(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """transformers resizes float copies, in float32 so that they lose nothing, and those are packed again."""
+    getters = (model.get_input_embeddings, model.get_output_embeddings)
+    weights = [None if (module := get()) is None else packed_weight(module) for get in getters]
+    floats = {id(each): nn.Parameter(each.float().clone(), False) for each in weights if each is not None}
+    for get, weight in zip(getters, weights, strict=True):
+        if weight is not None:
+            get().weight = floats[id(weight)]
+            match_class(get())
+    try:
+        return type(model).resize_token_embeddings(model, *args, **kwargs)
+    finally:
+        for get, weight in zip(getters, weights, strict=True):
+            if weight is not None and packed_weight(module := get()) is None:
+                holders = [each for each in model.modules() if each._parameters.get("weight") is module.weight]
+                install_matrix(holders, _with_old_rows(weight.matrix, module.weight.detach()), weight.dtype)
+                for holder in holders:
+                    holder.to(weight.dtype).requires_grad_(False)

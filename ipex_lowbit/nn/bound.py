@@ -1,0 +1,54 @@
+"""Methods that sit on one module instance, and do not keep it alive."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import nn
+
+
+class _Released(NamedTuple):
+    function: Callable[..., Any]
+
+
+class Bound:
+    """Calls function(module, ...).
+
+    An ordinary bound method in a module's attributes is a reference cycle, so `del model` would free nothing until the
+    garbage collector ran. This one holds the module's attributes instead, and leaves them when the module dies. If the
+    method is still in use then, as in `load().generate(ids)`, it makes a new module around those attributes.
+    """
+
+    def __init__(self, function: Callable[..., Any], module: nn.Module) -> None:
+        self.function, self._kind, self._attributes = function, type(module), vars(module)
+        self._module: Callable[[], Any] = weakref.ref(module, self._release)
+
+    def _release(self, reference: Any) -> None:
+        for name, value in list(self._attributes.items()):
+            if isinstance(value, Bound) and value._attributes is self._attributes:
+                self._attributes[name] = _Released(value.function)
+
+    @property
+    def module(self) -> nn.Module:
+        module = self._module()
+        if module is None:
+            module = object.__new__(self._kind)
+            module.__dict__ = self._attributes
+            for name, value in list(self._attributes.items()):
+                if isinstance(value, _Released):
+                    self._attributes[name] = Bound(value.function, module)
+            self._module = lambda: module
+        return module
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module = self._module()
+        return self.function(self.module if module is None else module, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Bound, (self.function, self.module)
+
+
+def bound_function(module: nn.Module, name: str) -> Any:
+    """The function of the `Bound` of that name, if the module has one."""
+    method = vars(module).get(name)
+    return method.function if isinstance(method, Bound) else None

@@ -1,0 +1,125 @@
+"""Tensors that can be read and not written: a write to a decoded copy of packed weights would be lost."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+aten = torch.ops.aten
+_dropping_writes: ContextVar[bool] = ContextVar("dropping_writes", default=False)
+
+
+@contextmanager
+def dropping_writes() -> Iterator[None]:
+    """For a model's own initialiser, which runs over weights that have just been loaded."""
+    token = _dropping_writes.set(True)
+    try:
+        yield
+    finally:
+        _dropping_writes.reset(token)
+
+
+def writes_are_dropped() -> bool:
+    return _dropping_writes.get()
+
+
+class ReadOnly(Tensor):
+    """Every operator runs on `plain()`. Views of it are read-only too, and copies are ordinary tensors."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    held: Tensor
+
+    def __new__(cls, held: Tensor, requires_grad: bool = False) -> Any:
+        tensor = cls.without_memory(held.shape, held.stride(), held.dtype, held.device)
+        tensor.held = held
+        return tensor
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    @classmethod
+    def without_memory(cls, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Any:
+        with torch.inference_mode(False):  # A view of an ordinary tensor cannot be an inference tensor.
+            return Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
+
+    def plain(self) -> Tensor:
+        return self.held
+
+    def holds(self, other: Tensor) -> bool:
+        """Whether copying `other` into this tensor would change nothing."""
+        values = self.plain()
+        return other.shape == self.shape and torch.equal(values, other.to(values.device, values.dtype))
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if func is aten._has_compatible_shallow_copy_type.default:
+            return all(isinstance(each, ReadOnly) for each in args) or _refuse_sharing()
+        if func._schema.is_mutable and (target := _written(func, args, kwargs)) is not None:
+            # Distributed training and weight averaging copy a weight over itself.
+            if writes_are_dropped() or (func is aten.copy_.default and target.holds(args[1])):
+                return target if func._schema.returns else None
+            raise ValueError(
+                f"Packed weights cannot be edited in place ({func.overloadpacket.__name__}). Edit the float model, or "
+                "ipex_lowbit.dequantize(model). To merge an adapter, call dequantize(peft_model).merge_and_unload()."
+            )
+        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:  # Inference mode leaves this to us.
+            return result
+        return cls.read(func, args, kwargs)
+
+    @classmethod
+    def read(cls, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        args, kwargs = tree_map_only(ReadOnly, lambda tensor: tensor.plain(), (args, kwargs))
+        result = func(*args, **kwargs)
+        return tree_map_only(Tensor, ReadOnly, result) if func.is_view else result
+
+    # What follows goes around torch's dispatcher, and would find no memory.
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self.plain().numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def tolist(self) -> Any:
+        return self.plain().tolist()
+
+    def data_ptr(self) -> int:
+        return self.held.data_ptr()
+
+    def untyped_storage(self) -> Any:
+        return self.held.untyped_storage()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.plain().clone().__dlpack__(**options)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.held.__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"{type(self).__name__}({self.plain()!r})"
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return ["held"], None
+
+    @staticmethod
+    def __tensor_unflatten__(tensors: dict[str, Tensor], context: Any, size: Any, stride: Any) -> Tensor:
+        return ReadOnly(tensors["held"])
+
+
+def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> ReadOnly | None:
+    """The first read-only tensor that an operator would write to."""
+    declared = func._schema.arguments
+    given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
+    outputs = [given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write]
+    return next((each for each in tree_leaves(outputs) if isinstance(each, ReadOnly)), None)
+
+
+def _refuse_sharing() -> bool:
+    raise ValueError("A packed weight has no float memory that `.data =` could share. Assign its clone().")

@@ -1,0 +1,98 @@
+"""The code that a layer's stock forward would run, and that its fused block runs in place of."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from torch import nn
+
+from ..hf import internals
+
+_LIBRARIES = ("builtins", "torch", "transformers", "kernels", "ipex_lowbit")
+
+
+def code_objects(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from code_objects(constant)
+
+
+def _home(function: Any) -> str:
+    """The module in which a callable was written. `functools.wraps` copies `__module__`, and cannot copy this."""
+    if isinstance(function, FunctionType):
+        return function.__globals__.get("__name__", "builtins")
+    return type(function).__module__
+
+
+def _with_wrappers(function: Any) -> list[Any]:
+    chain = [function]
+    while isinstance(chain[-1], FunctionType) and hasattr(chain[-1], "__wrapped__") and len(chain) < 100:
+        chain.append(chain[-1].__wrapped__)
+    return chain
+
+
+def is_patched(function: Any, module_name: str) -> bool:
+    """Whether a callable in the module `module_name` was written neither there nor in a library's shared code."""
+    homes = {_home(each) for each in _with_wrappers(function)} - {module_name}
+    return any(home.partition(".")[0] not in _LIBRARIES or home.startswith("transformers.models.") for home in homes)
+
+
+class StockCode:
+    """Follows each forward to the methods and functions that it names, and lists where each of them is kept."""
+
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self.attributes: dict[tuple[type, str], None] = {}  # Of classes.
+        self.entries: dict[tuple[int, str], dict[str, Any]] = {}  # The namespace for each (id of it, name).
+        self.patches: dict[type, str] = {}  # For each class, the first thing in its reach that has been replaced.
+        self.argument_names: set[str] = set()  # All that the code could take from its keyword arguments.
+        for kind in dict.fromkeys(map(type, modules)):
+            self._kind, self._seen = kind, set[Any]()
+            self.attributes[kind, "__call__"] = None
+            if _home(kind.__call__).partition(".")[0] not in _LIBRARIES:
+                self._visit_method("__call__")
+            self._visit_method("forward")
+
+    def _visit_method(self, name: str) -> None:
+        owner = next((base for base in self._kind.__mro__ if name in vars(base)), nn.Module)
+        if name in ("forward", "__call__") or (owner is not nn.Module and inspect.isfunction(vars(owner)[name])):
+            self.attributes[self._kind, name] = None
+            self._visit(vars(owner)[name], f"{owner.__name__}.{name}", owner.__module__, check=True)
+
+    def _visit(self, function: Any, label: str, module_name: str, check: bool) -> None:
+        if check and is_patched(function, module_name):
+            self.patches.setdefault(self._kind, label)
+        function = _with_wrappers(function)[-1]
+        if not isinstance(function, FunctionType) or function in self._seen or _home(function) != module_name:
+            return
+        self._seen.add(function)
+        if module_name.startswith("ipex_lowbit.") or module_name == "torch.nn.functional":
+            return
+        for code in code_objects(function.__code__):
+            self.argument_names.update(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+            self.argument_names.update(each for each in code.co_consts if isinstance(each, str))
+            for name in code.co_names:
+                self._visit_method(name)
+            self._visit_namespace(function.__globals__, code.co_names, set())
+
+    def _visit_namespace(self, namespace: dict[str, Any], names: tuple[str, ...], entered: set[int]) -> None:
+        """The bytecode does not say which module a name is looked up in, so each that it names is tried."""
+        entered.add(id(namespace))
+        module_name = namespace.get("__name__", "builtins")
+        for name in names:
+            value = namespace.get(name)
+            if isinstance(value, ModuleType):
+                if id(vars(value)) not in entered and value.__name__.partition(".")[0] in _LIBRARIES:
+                    self._visit_namespace(vars(value), names, entered)
+            elif tables := internals.attention_tables(value):
+                for table in tables:
+                    self._visit_entry(table, "sdpa", internals.SDPA_MODULE, 'The attention function "sdpa"')
+            elif callable(value) and not isinstance(value, type):
+                self._visit_entry(namespace, name, module_name, name)
+
+    def _visit_entry(self, table: dict[str, Any], name: str, module_name: str, label: str) -> None:
+        self.entries[id(table), name] = table
+        function: Callable[..., Any] | None = table.get(name)
+        if function is not None:  # Only a library's own imports are known. Other code may import anything.
+            self._visit(function, label, module_name, check=module_name.partition(".")[0] in _LIBRARIES)

@@ -1,0 +1,223 @@
+"""The `weight` of a packed module: to all other code, a float matrix that cannot be edited in place."""
+
+import copy
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+
+from .. import backends
+from ..formats import get_format
+from .matrix import Operand, PackedMatrix
+from .readonly import ReadOnly, aten, writes_are_dropped
+
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+
+
+class PackedWeight(ReadOnly):
+    """It has the stock weight's shape and dtype, and reading it decodes the values.
+
+    Casts, moves and transposes keep it packed, and matmuls and lookups run on the bytes. Assigning other values to
+    `data`, or asking for a gradient, turns this very object into an ordinary float parameter.
+    """
+
+    matrix: PackedMatrix
+    transposed: bool
+
+    def __new__(cls, weight: "PackedWeight", requires_grad: bool = False, **attributes: Any) -> Any:
+        """accelerate makes a parameter by calling the class of the old one."""
+        return nn.Parameter(weight, requires_grad)
+
+    @classmethod
+    def of(cls, matrix: PackedMatrix, dtype: torch.dtype, transposed: bool = False) -> "PackedWeight":
+        # Strides of zero tell code that works on addresses to ask for a contiguous copy, which holds the values.
+        shape = (matrix.cols, matrix.rows) if transposed else (matrix.rows, matrix.cols)
+        weight = cls.without_memory(shape, (0, 0), dtype, matrix.device)
+        weight.matrix, weight.transposed = matrix, transposed
+        return weight
+
+    def plain(self) -> Tensor:
+        values = self.matrix.dequantized().to(self.dtype)
+        return (values.T if self.transposed else values).contiguous()
+
+    @classmethod
+    def read(cls, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        # A tracer's stand-ins have no memory, and it must see the decoding.
+        traced = any(isinstance(each, PackedWeight) and _is_traced(each.matrix.data) for each in args)
+        if func in (_VIEWS if traced else _ON_BYTES) and (result := _ON_BYTES[func](*args, **kwargs)) is not None:
+            return result
+        name = func.overloadpacket.__name__
+        if name.startswith("new_") or name.endswith("_like"):
+            args = (torch.empty(args[0].shape, dtype=args[0].dtype, device=args[0].device), *args[1:])
+        return super().read(func, args, kwargs)
+
+    def _become_float(self, values: Tensor) -> None:
+        with torch.inference_mode(False):
+            parameter = nn.Parameter(values.clone() if values.is_inference() else values.detach(), False)
+        try:
+            torch.utils.swap_tensors(self, parameter)
+        except RuntimeError as error:
+            raise ValueError(
+                "This packed weight cannot become float while a view or a compiled graph refers to it. Start from "
+                "ipex_lowbit.dequantize(model)."
+            ) from error
+        warnings.warn(
+            "A packed weight was given new values or a gradient, so it is held as floats from now on. "
+            "explain(model) names it, and optimize_model packs it again.",
+            stacklevel=3,
+        )
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if writes_are_dropped():
+            return
+        if isinstance(value, PackedWeight):
+            self.matrix, self.transposed = value.matrix, value.transposed
+            Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+        elif not isinstance(value, Tensor) or value.dtype not in _FLOATS:
+            raise ValueError(f"A weight takes floats, not {getattr(value, 'dtype', type(value).__name__)}.")
+        elif self.holds(value) and value.device == self.device:
+            self.data = self.to(value.dtype)
+        else:
+            self._become_float(value.clone() if isinstance(value, ReadOnly) else value)
+
+    @property
+    def requires_grad(self) -> bool:
+        return Tensor.requires_grad.__get__(self)  # type: ignore[attr-defined]
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        self.requires_grad_(wanted)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
+        if requires_grad and isinstance(self, nn.Parameter):
+            with torch.inference_mode(False):
+                self._become_float(self.plain())
+        return Tensor.requires_grad_(self, requires_grad)
+
+    def holds(self, other: Tensor) -> bool:
+        return other.shape == self.shape and (
+            other.is_meta == self.is_meta and (self.is_meta or torch.equal(self.plain(), other.to(self.device)))
+        )
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        return self.matrix.nbytes
+
+    @functools.cached_property
+    def held(self) -> Tensor:  # type: ignore[override]
+        """What its address leads to. accelerate tells tied weights from others by their addresses."""
+        return torch.full((), torch.nan, dtype=self.dtype, device=self.device)
+
+    def share_memory_(self) -> Tensor:
+        if self.is_cpu and not self.is_shared():
+            self.matrix = self.matrix.holding(self.matrix.packed().clone().share_memory_())
+        return self
+
+    def is_shared(self) -> bool:
+        return self.matrix.data.is_shared()
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        twin = PackedWeight.of(copy.deepcopy(self.matrix, memo), self.dtype, self.transposed)
+        return nn.Parameter(twin, self.requires_grad) if isinstance(self, nn.Parameter) else twin
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        matrix = self.matrix
+        stored = (matrix.format.name, matrix.cols, matrix.packed_for_others(), matrix.scales, matrix.tie)
+        return _unpickle, (*stored, self.dtype, self.transposed, isinstance(self, nn.Parameter))
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"PackedWeight({self.matrix.format}, shape={tuple(self.shape)}, {self.dtype}, on {self.device})"
+
+    # torch.compile and torch.export see the tensors below, and trace their decoding.
+
+    @property
+    def packed_bytes(self) -> Tensor:
+        return self.matrix.packed()
+
+    @property
+    def input_scale(self) -> Tensor:
+        return self.matrix.scales["input_scale"]
+
+    @property
+    def static_scale(self) -> Tensor:
+        return self.matrix.scales["static_scale"]
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        matrix = self.matrix
+        return ["packed_bytes", *matrix.scales], (matrix.format.name, matrix.cols, self.dtype, self.transposed)
+
+    @staticmethod
+    def __tensor_unflatten__(tensors: dict[str, Tensor], context: Any, size: Any, stride: Any) -> Tensor:
+        (name, cols, dtype, transposed), scales = context, dict(tensors)
+        return PackedWeight.of(
+            PackedMatrix(get_format(name), cols, scales.pop("packed_bytes"), scales), dtype, transposed
+        )
+
+
+def refuse_torchscript() -> None:
+    raise ValueError("TorchScript cannot hold packed weights. Trace or script ipex_lowbit.dequantize(model).")
+
+
+def _unpickle(
+    name: str, cols: int, data: Tensor, scales: Any, tie: Any, dtype: torch.dtype, transposed: bool, is_parameter: bool
+) -> Tensor:
+    matrix = PackedMatrix(get_format(name), cols, data, scales)
+    matrix.tie = tie
+    weight = PackedWeight.of(matrix, dtype, transposed)
+    return nn.Parameter(weight, False) if is_parameter else weight
+
+
+torch.serialization.add_safe_globals([_unpickle])
+
+
+def _alias(weight: PackedWeight, flip: bool = False) -> Tensor:
+    return PackedWeight.of(weight.matrix, weight.dtype, weight.transposed != flip)
+
+
+def _convert(weight: PackedWeight, dtype: Any = None, device: Any = None, **options: Any) -> Tensor | None:
+    if (dtype or weight.dtype) not in _FLOATS:
+        return None
+    return PackedWeight.of(weight.matrix.to(device or weight.device), dtype or weight.dtype, weight.transposed)
+
+
+def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    if not isinstance(weight, PackedWeight) or not weight.transposed or isinstance(x, ReadOnly):
+        return None
+    fits = x.shape[1] == weight.shape[0] and x.is_floating_point() and (bias is None or bias.shape == weight.shape[1:])
+    return backends.linear(Operand(weight.matrix, bias), x) if fits else None
+
+
+def _look_up(weight: Tensor, ids: Tensor, *gradient_options: Any) -> Tensor | None:
+    if not isinstance(weight, PackedWeight) or weight.transposed or weight.matrix.scales:
+        return None
+    return backends.embedding(Operand(weight.matrix, dtype=weight.dtype), ids)
+
+
+def _is_traced(data: Tensor) -> bool:
+    return isinstance(data, FakeTensor | FunctionalTensor)
+
+
+# The operators that need no decoded copy. Each may give None for a case that does.
+_VIEWS: dict[Any, Callable[..., Tensor | None]] = {
+    aten.detach.default: _alias,
+    aten.alias.default: _alias,
+    aten.t.default: lambda weight: _alias(weight, True),
+    aten.transpose.int: lambda weight, first, second: _alias(weight, (first - second) % 2 == 1),
+    aten.permute.default: lambda weight, order: _alias(weight, order[0] % 2 == 1),
+    aten._to_copy.default: _convert,
+}
+_ON_BYTES: dict[Any, Callable[..., Tensor | None]] = _VIEWS | {
+    aten.mm.default: _multiply,
+    aten.addmm.default: lambda bias, x, weight, **factors: None if factors else _multiply(x, weight, bias),
+    aten.embedding.default: _look_up,
+}
