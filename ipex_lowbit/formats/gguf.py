@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .base import PANEL
+from .base import PANEL, NotFinite
 from .blocks import BlockFormat, Codes
 from .integers import ASYM_INT4, ASYM_INT5, SYM_INT4, SYM_INT5, SYM_INT8
 
@@ -21,6 +21,8 @@ def _codes(format: BlockFormat, rows: Tensor) -> Codes:
     blocks = rows.unflatten(1, (-1, format.block_bytes // PANEL))
     header = format.header // PANEL
     halves, codes = blocks[..., :header].view(torch.float16).unbind(-1), blocks[..., header:]
+    if not all(each.isfinite().all() for each in halves):
+        raise NotFinite
     if format.code_bits == 8:
         return Codes(codes ^ 128, *halves)
     nibbles = torch.cat([codes[..., -16:] & 15, codes[..., -16:] >> 4], -1)

@@ -1,7 +1,11 @@
-"""ipex-llm's arguments: those that change nothing here are accepted, and the rest are refused by name."""
+"""The loaders' arguments. Of ipex-llm's, those that change nothing are accepted, and the rest are refused by name."""
 
+from collections.abc import Iterable
 from typing import Any
 
+import torch
+
+HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _HARMLESS = ("lightweight_bmm", "enable_xetla", "disable_optimize_pre", "mixed_precision")
 _REFUSED = {
     "speculative": "use generate(assistant_model=...) or generate(lookahead=N)",
@@ -20,3 +24,9 @@ def drop_legacy_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
         if arguments.get(name) not in (None, False, _NEUTRAL.get(name)):
             raise ValueError(f"ipex-llm's argument {name!r} is not supported: {instead}.")
     return {name: value for name, value in arguments.items() if name not in _HARMLESS and name not in _REFUSED}
+
+
+def default_dtype(devices: Iterable[Any]) -> torch.dtype:
+    """The dtype of a low-bit model's activations."""
+    on_gpu = any(str(device).startswith(("xpu", "cuda")) or isinstance(device, int) for device in devices)
+    return torch.float16 if on_gpu else torch.float32

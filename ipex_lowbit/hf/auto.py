@@ -1,8 +1,8 @@
 """transformers' Auto classes, with the low-bit options."""
 
+import os
 from typing import Any, ClassVar
 
-import torch
 import transformers
 from torch import nn
 
@@ -12,11 +12,13 @@ from ..conversion import check_kv_cache, finish
 from ..errors import CheckpointError
 from ..formats import get_format
 from ..optimize import optimize_model
-from .arguments import drop_legacy_arguments
+from .arguments import HUB_ARGUMENTS, default_dtype, drop_legacy_arguments
 from .checkpoint import saved_config, whole_folder
+from .dry_run import dry_run
+from .folder import ModelFolder, open_folder
+from .foreign import foreign_quantization, foreign_refusal, refuse_packed_tensors, transformers_reads
 from .quantizer import register_with
 
-_HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _CHANGEABLE_AT_LOAD = ("kv_cache", "optimize_llm", "cpu_embedding")
 
 
@@ -100,39 +102,90 @@ class _AutoClass:
         devices = _devices(kwargs.get("device_map"))
         for device in devices:
             require_device(device)
-        hub = {key: kwargs[key] for key in _HUB_ARGUMENTS if key in kwargs}
-        saved = saved_config(transformers.PreTrainedConfig.get_config_dict(name, **hub)[0])
+        if kwargs.get("gguf_file") is not None or _is_gguf_path(name):
+            if must_be_packed:
+                raise CheckpointError("load_low_bit opens a folder that save_low_bit wrote. Use from_gguf for GGUF.")
+            return cls._load_gguf(name, args, kwargs | {"calibration": calibration}, options)
+        folder = open_folder(name, {key: kwargs[key] for key in HUB_ARGUMENTS if key in kwargs})
+        saved, foreign = saved_config(folder.config), foreign_quantization(folder.config)
         if saved or options:
             kwargs.setdefault("use_kernels", False)  # Kernels from the Hub would replace forwards that we fuse.
         if saved:
             if calibration is not None:
                 raise CheckpointError("The checkpoint is quantized already, and calibration needs the float weights.")
             config = _changed_at_load(saved, options)
-            loaded = cls.stock.from_pretrained(name, *args, **kwargs)
+            loaded = cls._load_checked(folder, args, kwargs, is_float=False)
             if config != saved:
                 model = _model_in(loaded)
                 check_kv_cache(model, config)
                 register_with(model, config)
                 finish(model, config)
             return loaded
+        stays_stock = not options and calibration is None and not must_be_packed
+        if foreign is not None and not (stays_stock and transformers_reads(foreign)):
+            raise foreign_refusal(name, foreign)
         if must_be_packed:
             raise CheckpointError(
                 f"{name} is not a low-bit checkpoint. Use from_pretrained(..., load_in_low_bit=...) for float weights."
             )
-        if not options and calibration is None:
-            return cls.stock.from_pretrained(name, *args, **kwargs)
+        if stays_stock:
+            return cls._load_checked(folder, args, kwargs, is_float=foreign is None)
 
         config = LowBitConfig(options.pop("low_bit", None), **options)
         if kwargs.get("dtype") is None and kwargs.get("torch_dtype") is None:
-            on_gpu = any(str(device).startswith(("xpu", "cuda")) or isinstance(device, int) for device in devices)
-            kwargs["dtype"] = torch.float16 if on_gpu else torch.float32
+            kwargs["dtype"] = default_dtype(devices)
         if calibration is None:
-            return cls.stock.from_pretrained(name, *args, quantization_config=config, **kwargs)
-        loaded = cls.stock.from_pretrained(name, *args, **kwargs)  # Calibration runs the whole float model.
-        optimize_model(
-            _model_in(loaded), calibration=calibration, **{option: getattr(config, option) for option in OPTIONS}
-        )
+            return cls._load_checked(folder, args, kwargs | {"quantization_config": config}, is_float=True)
+        loaded = cls._load_checked(folder, args, kwargs, is_float=True)  # Calibration runs the whole float model.
+        optimize_model(_model_in(loaded), calibration=calibration, **_options_of(config))
         return loaded
+
+    @classmethod
+    def _load_checked(cls, folder: ModelFolder, args: tuple[Any, ...], kwargs: dict[str, Any], is_float: bool) -> Any:
+        """transformers' own load, once the files have passed every check that needs no weights."""
+        if kwargs.get("generation_config") is None:
+            folder.check_generation_config()
+        headers = None if kwargs.get("use_safetensors") is False else folder.headers(kwargs.get("variant"))
+        suspicion = None
+        if folder.config_path and kwargs.get("config") is None:
+            suspicion = dry_run(cls.stock, folder, headers, kwargs, is_float)
+        try:
+            model, report = cls.stock.from_pretrained(folder.name, *args, **kwargs | {"output_loading_info": True})
+        except Exception as error:
+            if suspicion and type(error) is suspicion[0]:
+                raise suspicion[1] from error
+            raise
+        if is_float and report["missing_keys"]:  # For the files whose tensors could not be listed beforehand.
+            refuse_packed_tensors(folder.name, report["unexpected_keys"])
+        return (model, report) if kwargs.get("output_loading_info") else model
+
+    @classmethod
+    def _load_gguf(cls, name: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: dict[str, Any]) -> Any:
+        from .gguf import arguments, config, model  # The gguf package is slow to import.
+
+        gguf_file = kwargs.pop("gguf_file", None)
+        file = arguments.find_gguf(name if gguf_file else None, gguf_file or name, kwargs)
+        stays_stock = not options and gguf_file is not None and kwargs["calibration"] is None
+        if stays_stock and (file.architecture not in config.ARCHITECTURES or kwargs.get("quantization_config")):
+            del kwargs["calibration"]
+            return cls.stock.from_pretrained(name, *args, gguf_file=gguf_file, **kwargs)
+        source = model.GgufModel(file)
+        if not stays_stock and cls.stock is transformers.AutoModelForCausalLM and not args:
+            return arguments.load_packed(source, options, kwargs)
+        if stays_stock:
+            return arguments.load_float(source, cls.stock, args, kwargs)
+        low_bit = LowBitConfig(options.pop("low_bit", None), **options)
+        loaded = arguments.load_float(source, cls.stock, args, {"use_kernels": False} | kwargs)
+        optimize_model(_model_in(loaded), **_options_of(low_bit))
+        return loaded
+
+
+def _is_gguf_path(name: Any) -> bool:
+    return isinstance(name, str | os.PathLike) and str(name).lower().endswith(".gguf") and os.path.isfile(name)
+
+
+def _options_of(config: LowBitConfig) -> dict[str, Any]:
+    return {option: getattr(config, option) for option in OPTIONS}
 
 
 def _model_in(loaded: Any) -> nn.Module:
@@ -147,10 +200,12 @@ class AutoModelForCausalLM(_AutoClass):
     @classmethod
     def from_gguf(cls, path: Any, **options: Any) -> tuple[Any, Any]:
         """The model and the tokenizer of a GGUF file. `options` are those of `from_pretrained`."""
-        from .gguf import load_gguf  # The gguf package is slow to import.
+        from .gguf import arguments, model  # The gguf package is slow to import.
 
-        arguments = drop_legacy_arguments(options)
-        return load_gguf(path, take_options(arguments), **arguments)
+        others = drop_legacy_arguments(options)
+        low_bit, source = take_options(others), model.GgufModel(arguments.find_gguf(None, path, others))
+        tokenizer = source.tokenizer()  # It comes first, so that a fault in it shows before the weights are read.
+        return arguments.load_packed(source, low_bit, others), tokenizer
 
 
 class AutoModelForImageTextToText(_AutoClass): ...

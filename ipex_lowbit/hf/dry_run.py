@@ -1,0 +1,173 @@
+"""Builds a model on the meta device and compares it with its checkpoint, before any memory is spent on it."""
+
+import math
+import re
+import reprlib
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from transformers.initialization import no_init_weights
+
+from ..errors import CheckpointError
+from .config_file import settings
+from .folder import Headers, ModelFolder
+from .foreign import refuse_integer_matrix, refuse_packed_tensors
+
+MAX_TABLE_BYTES = 1 << 30  # Of buffers such as masks and position tables, in a model whose weights are smaller.
+MAX_NEW_WEIGHTS = 1 << 26  # Beyond twice the checkpoint's. A new head needs some.
+_NOT_OF_THE_SHAPE = ("dtype", "torch_dtype", "quantization_config")
+_LAYER_COUNT = re.compile(r"(layers|n_layer|depth)$")
+_SIZE = re.compile(r"heads?$|size$|dim$|layers?$|n_embd$|d_model$|positions?(_embeddings)?$")
+
+
+class _TensorBudget(TorchFunctionMode):
+    """Ends a constructor that makes far more tensors than the checkpoint holds, whichever key has told it to."""
+
+    def __init__(self, folder: ModelFolder, headers: Headers | None) -> None:
+        super().__init__()
+        self.folder, self.made = folder, 0
+        self.limit = 1 << 19 if headers is None else 2048 + 4 * len(headers)
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.made += func in (torch.empty, torch.zeros, torch.ones)
+        if self.made > self.limit:
+            raise CheckpointError(
+                f"{self.folder.config_path} describes more layers or experts than the checkpoint holds: "
+                f"over {self.limit:,} tensors."
+            )
+        return func(*args, **kwargs or {})
+
+
+def _blame(folder: ModelFolder, is_suspect: Callable[[str, Any], bool]) -> str:
+    found = [f"{name} is {reprlib.repr(value)}" for name, value in settings(folder.config) if is_suspect(name, value)]
+    return f" In config.json, {', '.join(list(dict.fromkeys(found))[:4])}." if found else ""
+
+
+def _blame_sizes(folder: ModelFolder, sizes: Iterable[int]) -> str:
+    sizes = set(sizes) - {0, 1}
+    return _blame(folder, lambda name, value: type(value) is int and value in sizes and not name.endswith("_id"))
+
+
+def _unbuildable(folder: ModelFolder, error: Exception) -> CheckpointError:
+    def is_suspect(name: str, value: Any) -> bool:
+        odd_size = _SIZE.search(name) and not (type(value) is int and 0 < value < 1 << 24)
+        return bool(odd_size) or (isinstance(value, str) and repr(value) in str(error))
+
+    cause = f"{type(error).__name__}: {' '.join(str(error).split())[:600]}"
+    return CheckpointError(
+        f"{folder.config_path} describes no model that can be built as asked.{_blame(folder, is_suspect)} {cause}"
+    )
+
+
+def _build(auto_class: Any, folder: ModelFolder, headers: Headers | None, arguments: dict[str, Any]) -> Any:
+    changes = arguments | {"trust_remote_code": False, "return_unused_kwargs": True}
+    config = transformers.AutoConfig.from_pretrained(folder.name, **changes)[0]
+    with torch.device("meta"), no_init_weights(), _TensorBudget(folder, headers):
+        model = auto_class.from_config(config, trust_remote_code=False)
+    model.tie_weights()
+    return model
+
+
+def _check_attention(folder: ModelFolder, model: Any) -> None:
+    """These mistakes would show only once the model runs."""
+    if not type(model).__module__.startswith("transformers."):
+        return
+    config = vars(model.config.get_text_config(decoder=True))
+    if not isinstance(kinds := config.get("layer_types"), list | tuple | None):
+        raise CheckpointError(f"{folder.config_path}: layer_types is {reprlib.repr(kinds)}, which is not a list.")
+    for key, kind in (("sliding_window", "sliding_attention"), ("attention_chunk_size", "chunked_attention")):
+        length = config.get(key)
+        used = length is not None if kinds is None else kind in kinds and key in config
+        if used and model.can_generate() and not (type(length) is int and 0 < length < 1 << 62):
+            raise CheckpointError(f"{folder.config_path}: {key} is {reprlib.repr(length)}, which is not a length.")
+
+
+def _check_tables(folder: ModelFolder, model: nn.Module, headers: Headers | None) -> None:
+    tables = dict(model.named_buffers())
+    stored = sum(math.prod(shape) for _, shape in (headers or {}).values())
+    weights = sum(each.nbytes for each in model.parameters()) if headers is None else 4 * stored
+    if (size := sum(each.nbytes for each in tables.values())) > max(MAX_TABLE_BYTES, weights):
+        name = max(tables, key=lambda each: tables[each].nbytes)
+        raise CheckpointError(
+            f"{folder.config_path} asks for {size / 1e9:,.1f} GB of tables, such as {name} of shape "
+            f"{tuple(tables[name].shape)}.{_blame_sizes(folder, tables[name].shape)}"
+        )
+
+
+def _check_layers(folder: ModelFolder, model: Any, stored: Iterable[str]) -> None:
+    """transformers would fill the layers that a checkpoint lacks with random numbers."""
+    held = {key[: found.end()] for key in stored for found in re.finditer(r"\.\d+\.", key)}
+    owners = {key[: found.end()] for key, _ in model.named_parameters() for found in re.finditer(r"\.\d+\.", key)}
+    counts = [value for name, value in settings(folder.config) if _LAYER_COUNT.search(name)]
+    for name, layers in model.named_modules():
+        if isinstance(layers, nn.ModuleList) and len(layers) in counts:
+            last = f"{name}.{len(layers) - 1}."
+            if f"{name}.0." in held and last in owners and last not in held:
+                raise CheckpointError(
+                    f"The checkpoint is missing the tensors of {last[:-1]}.{_blame_sizes(folder, [len(layers)])}"
+                )
+
+
+def _by_own_name(model: Any, headers: Headers) -> Headers:
+    """A checkpoint opens with or without a head around its base model."""
+    prefix = f"{model.base_model_prefix}."
+    if model.base_model is model:
+        return {key.removeprefix(prefix): value for key, value in headers.items()} | headers
+    return {prefix + key: value for key, value in headers.items()} | headers
+
+
+def _compare_weights(folder: ModelFolder, model: Any, headers: Headers, arguments: dict[str, Any]) -> str | None:
+    """Raises for what is surely wrong, and describes a shape that transformers may yet know how to convert."""
+    stored, parameters = _by_own_name(model, headers), dict(model.named_parameters())
+    own = {key.rpartition(".")[2] for key in model.state_dict()}
+    refuse_packed_tensors(folder.name, (key for key in headers if key.rpartition(".")[2] not in own))
+    misfit = None
+    for key, parameter in parameters.items():
+        if key in stored:
+            dtype, shape = stored[key]
+            if parameter.ndim > 1 and parameter.is_floating_point():
+                refuse_integer_matrix(folder.name, key, dtype)
+            if shape != parameter.shape and misfit is None:
+                misfit = f"The checkpoint's tensor {key} has shape {shape}, but the model needs "
+                misfit += f"{tuple(parameter.shape)}.{_blame_sizes(folder, set(parameter.shape) - set(shape))}"
+    resized = any(type(value) is not bool and hasattr(model.config, name) for name, value in arguments.items())
+    if resized or arguments.get("ignore_mismatched_sizes"):
+        return None  # The caller has asked for another model than the file's, and transformers is to judge that.
+    _check_layers(folder, model, stored)
+    held = sum(math.prod(shape) for _, shape in headers.values())
+    if (needed := sum(each.numel() for each in parameters.values())) > 2 * held + MAX_NEW_WEIGHTS:
+        largest = max(parameters.values(), key=torch.numel)
+        raise CheckpointError(
+            misfit
+            or f"{folder.config_path} describes {needed:,} weights, and the checkpoint holds {held:,}."
+            f"{_blame_sizes(folder, [max(largest.shape)])}"
+        )
+    return misfit
+
+
+def dry_run(
+    auto_class: Any, folder: ModelFolder, headers: Headers | None, arguments: dict[str, Any], is_float: bool
+) -> tuple[type[Exception], CheckpointError] | None:
+    """Raises for what is surely wrong. For what only seems so, it returns the exception that the real load would
+    then raise, and the refusal to give in its place: a model that transformers can load is never turned away here.
+    """
+    is_known = folder.config.get("model_type") in transformers.CONFIG_MAPPING
+    if folder.config.get("auto_map") and (arguments.get("trust_remote_code") or not is_known):
+        return None  # A checkpoint's own code runs once, at the revision that the caller has named.
+    arguments = {name: value for name, value in arguments.items() if name not in _NOT_OF_THE_SHAPE}
+    try:
+        model = _build(auto_class, folder, headers, arguments)
+    except CheckpointError:
+        raise
+    except (ImportError, OSError):  # A package or a download is missing, which is no fault of the file.
+        return None
+    except Exception as error:
+        return type(error), _unbuildable(folder, error)
+    _check_attention(folder, model)
+    _check_tables(folder, model, headers)
+    misfit = _compare_weights(folder, model, headers, arguments) if is_float and headers is not None else None
+    return (RuntimeError, CheckpointError(misfit)) if misfit else None
