@@ -1,41 +1,27 @@
 """Text files as people save them, cut into windows of tokens."""
 
-import codecs
 import os
 import re
 from pathlib import Path
 from typing import Any
 
 import torch
+from charset_normalizer import from_bytes
 from torch import Tensor
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    # UTF-16 without a mark shows in the zero byte beside each space and newline. A stray NUL or two is not that.
-    even, odd = data[::2].count(0), data[1::2].count(0)
-    if max(even, odd) <= max(4 * min(even, odd), len(data) // 40, 2):
-        return "utf-8-sig"
-    return "utf-16-le" if odd > even else "utf-16-be"
+_WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
+# Nearly any bytes decode as UTF-16, so it is a candidate only for a file with bytes that 8-bit text does not have.
+_NOT_8_BIT = re.compile(rb"[\0-\x08]|\A(\xff\xfe|\xfe\xff)")
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
     """UTF-8, -16 or -32, with or without a byte order mark. Every kind of line end becomes a newline."""
     data = Path(path).read_bytes()
-    try:
-        text = data.decode(_encoding(data))
-    except UnicodeDecodeError as error:
-        line = data[: error.start].count(b"\n") + 1
-        raise ValueError(f"{path} is not UTF-8 or UTF-16 text (line {line}). Save it as UTF-8.") from None
+    candidates = ["utf_8", *(_WIDE if _NOT_8_BIT.search(data) else ())]
+    if (match := from_bytes(data, cp_isolation=candidates, preemptive_behaviour=False).best()) is None:
+        line = data.decode(errors="replace").partition("\ufffd")[0].count("\n") + 1
+        raise ValueError(f"{path} is not UTF-8, UTF-16 or UTF-32 text (line {line}). Save it as UTF-8.")
+    text = str(match)
     if "\0" in text:
         line = text.partition("\0")[0].count("\n") + 1
         raise ValueError(f"{path} has a NUL character (line {line}): it is not plain text. Save it as UTF-8.")
