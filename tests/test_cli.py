@@ -3,10 +3,14 @@
 import io
 import json
 import re
+import shutil
 from unittest.mock import MagicMock
 
 import pytest
 import tiny
+import torch
+import transformers
+from gguf_files import small_model, write_gguf
 from huggingface_hub.errors import GatedRepoError
 
 from ipex_lowbit import AutoModelForCausalLM
@@ -133,7 +137,9 @@ def test_a_gated_model_and_a_full_disk(run, model, monkeypatch, tmp_path):
     assert "some/model: the model is gated" in run("generate", "some/model", "-p", "hi", status=1).err
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
+)
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 def test_text_as_people_save_it(tmp_path, encoding, line_end):
     (tmp_path / "text").write_bytes(f"Café\n\n{TEXT}".replace("\n", line_end).encode(encoding))
@@ -151,3 +157,55 @@ def test_a_stray_nul_is_not_taken_for_utf16(tmp_path, padding):
     (tmp_path / "text").write_text(f"One\nline of an export\0 of fixed width{padding}")
     with pytest.raises(ValueError, match=r"NUL character \(line 2\)"):
         read_text(tmp_path / "text")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32-le"])
+def test_chinese_text(tmp_path, encoding):
+    (tmp_path / "text").write_bytes("港口位于河口。船只已经使用了六百年。".encode(encoding))
+    assert read_text(tmp_path / "text") == "港口位于河口。船只已经使用了六百年。"
+
+
+@pytest.mark.parametrize("padding", ["", " "])
+def test_short_8_bit_text_is_not_taken_for_utf16(tmp_path, padding):
+    for text in ("lait€5", "Hello\t±½", "┌──┬──┐", "\x1b[31mred\x1b[0m"):
+        (tmp_path / "text").write_bytes(f"{text}{padding}".encode())
+        assert read_text(tmp_path / "text") == text + padding
+    for text, encoding in (("lait€5", "cp1252"), ("港口位于河口。", "gbk"), ("Гавань", "cp1251")):
+        (tmp_path / "text").write_bytes(f"{text}{padding}".encode(encoding))
+        with pytest.raises(ValueError, match="Save it as UTF-8"):
+            read_text(tmp_path / "text")
+
+
+def test_a_damaged_config_is_one_line(run, model, tmp_path):
+    shutil.copytree(model, folder := tmp_path / "model")
+    (folder / "config.json").write_text("[]")
+    for command in (("generate", "-p", "hi"), ("convert", tmp_path / "out", "--calibration", model / "text.txt")):
+        assert "not a JSON object" in run(command[0], folder, *command[1:], status=1).err
+
+
+def test_a_gguf_file(run, tmp_path):
+    path = write_gguf(tmp_path, small_model(), {"tokenizer.chat_template": "{{ messages[0].content }}"})
+    run("convert", path, tmp_path / "out")
+    answers = [run("generate", each, "-p", "abc", "--max-new-tokens", 5) for each in (path, tmp_path / "out")]
+    assert answers[0].out == answers[1].out and all("prompt: 2 tokens" in each.err for each in answers)
+    write_gguf(tmp_path, small_model(), {"tokenizer.chat_template": "{{ unclosed"})
+    assert "chat template failed" in run("generate", path, "-p", "abc", status=1).err
+
+
+def test_convert_keeps_the_modules_of_sentence_transformers(run, model, tmp_path):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling, Transformer
+
+    config = transformers.BertConfig(vocab_size=101, **tiny.SIZES, num_attention_heads=2)
+    tiny.stir(transformers.BertModel(config)).save_pretrained(tmp_path / "bert")
+    tiny.tokenizer().save_pretrained(tmp_path / "bert")
+    modules = [Transformer(str(tmp_path / "bert")), Pooling(72, "cls"), Dense(72, 8), Normalize()]
+    stock = SentenceTransformer(modules=modules, prompts={"query": "query: "}, device="cpu")
+    stock.save(str(tmp_path / "float"), create_model_card=False)
+    run("convert", tmp_path / "float", tmp_path / "low", "--low-bit", "fp16")
+    ours = SentenceTransformer(str(tmp_path / "low"), device="cpu")
+    got, expected = (each.encode(["a cat"], prompt_name="query", convert_to_tensor=True) for each in (ours, stock))
+    torch.testing.assert_close(got, expected, rtol=0, atol=2e-3)
+    assert "modules.json" in run("convert", model, tmp_path / "low", status=1).err
+    (tmp_path / "float/modules.json").write_text('[{"path": "../bert", "type": "Pooling"}]')
+    assert "outside" in run("convert", tmp_path / "float", tmp_path / "low", status=1).err

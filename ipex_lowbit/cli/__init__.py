@@ -7,12 +7,13 @@ import sys
 from collections.abc import Sequence
 
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+from jinja2 import TemplateError
 from safetensors import SafetensorError
 
 from ..version import __version__
 from . import chat, convert, doctor, measure
 
-_EXPECTED = (OSError, ValueError, MemoryError, ImportError, SafetensorError)
+_EXPECTED = (OSError, ValueError, MemoryError, ImportError, SafetensorError, TemplateError)
 
 
 def _one_line(error: BaseException) -> str:
@@ -23,7 +24,8 @@ def _one_line(error: BaseException) -> str:
         if isinstance(cause, RepositoryNotFoundError):
             return "no such model: it is neither a folder here nor a repository that you can read on huggingface.co"
         cause = cause.__cause__
-    return " ".join(str(error).split())[:400] or type(error).__name__
+    subject = "the model's chat template failed: " if isinstance(error, TemplateError) else ""
+    return subject + (" ".join(str(error).split())[:600] or type(error).__name__)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from ..config import ROLES
+from ..hf.auto import AutoModel
 from ..hf.saving import replacing, write
+from ..hf.sentence_files import find_sentence_files
 from ..measure.text import read_text, token_windows
 from ..report import explain
-from .loading import add_model_arguments, at_least, is_float, load, load_processor, tokenizer_of
+from .loading import add_model_arguments, at_least, is_float, is_gguf, load, load_processor, tokenizer_of
 
 
 def add_commands(commands: Any) -> None:
@@ -26,10 +28,17 @@ def convert(args: argparse.Namespace) -> None:
         raise ValueError(f"{args.folder} holds the float model, which would be lost: name another folder")
     options: dict[str, Any] = {"static_activations": args.static_activations} if args.static_activations else {}
     if args.calibration:
+        if is_gguf(args):
+            raise ValueError("calibration needs a float model, not a GGUF file")
         text = read_text(args.calibration)
         options["calibration"] = token_windows(tokenizer_of(load_processor(args)), text, 512, args.calibration_windows)
-    model, processor = load(args, **options)
+    sentence = None if is_gguf(args) else find_sentence_files(args.model)
+    if sentence is None and (args.folder / "modules.json").exists():
+        raise ValueError(f"{args.folder} holds another model's modules.json, which would stay: name another folder")
+    model, processor = load(args, AutoModel if sentence and sentence.pools else None, **options)
     with replacing(args.folder) as staging:
         write(model, staging)
         processor.save_pretrained(staging)
+        if sentence:
+            sentence.copy_to(staging)
     print(f"{explain(model)}\nSaved to {args.folder}")

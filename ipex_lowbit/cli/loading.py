@@ -12,6 +12,7 @@ from ..backends.xpu import require_device
 from ..formats import FORMATS
 from ..hf import auto
 from ..hf.checkpoint import saved_config, whole_folder
+from ..hf.folder import open_folder
 from ..hf.internals import class_made_by
 from ..kv.codecs import CODECS
 
@@ -48,21 +49,21 @@ def add_model_arguments(parser: argparse.ArgumentParser, device: bool = True) ->
         parser.add_argument("--device", default="cpu", help="cpu, xpu or cuda")
 
 
-def _is_gguf(args: argparse.Namespace) -> bool:
-    return args.model.endswith(".gguf")
+def is_gguf(args: argparse.Namespace) -> bool:
+    return args.model.lower().endswith(".gguf") and not os.path.isdir(args.model)
 
 
 def _config(args: argparse.Namespace) -> dict[str, Any]:
     if not os.path.exists(args.model) and (args.model.startswith((".", "/", "~")) or args.model.count("/") > 1):
         raise ValueError(f"no such model: there is no folder {args.model}")
-    config = transformers.PreTrainedConfig.get_config_dict(whole_folder(args.model))[0]
+    config = open_folder(whole_folder(args.model), {}).config
     if not config:
         raise ValueError(f"{args.model} holds no model: it has no config.json")
     return config
 
 
 def is_float(args: argparse.Namespace) -> bool:
-    return not _is_gguf(args) and saved_config(_config(args)) is None
+    return not is_gguf(args) and saved_config(_config(args)) is None
 
 
 def options_from(args: argparse.Namespace) -> dict[str, Any]:
@@ -82,7 +83,9 @@ def placement(args: argparse.Namespace) -> dict[str, Any]:
 
 def auto_class(args: argparse.Namespace) -> Any:
     config = _config(args)
-    if remote := [kind for kind in _KINDS if kind.__name__ in config.get("auto_map", {}) and args.trust_remote_code]:
+    if remote := [
+        kind for kind in _KINDS if kind.__name__ in (config.get("auto_map") or {}) and args.trust_remote_code
+    ]:
         return remote[0]
     made = {kind: class_made_by(kind.stock, config.get("model_type")) for kind in _KINDS}
     exact = [kind for kind, name in made.items() if name in (config.get("architectures") or ())]
@@ -91,21 +94,19 @@ def auto_class(args: argparse.Namespace) -> Any:
 
 def load_processor(args: argparse.Namespace) -> Any:
     """The processor of a model that has one, and otherwise its tokenizer."""
+    _config(args)  # transformers reads config.json here too.
     return transformers.AutoProcessor.from_pretrained(args.model, trust_remote_code=args.trust_remote_code)
 
 
-def load(args: argparse.Namespace, **extra: Any) -> tuple[Any, Any]:
-    """The model and its processor."""
+def load(args: argparse.Namespace, kind: Any = None, **extra: Any) -> tuple[Any, Any]:
+    """The model and its processor. `kind` is an Auto class, in place of the one that the config suggests."""
     torch.set_num_threads(args.threads)
     options = options_from(args) | extra
-    if not _is_gguf(args):
-        return auto_class(args).from_pretrained(args.model, **options), load_processor(args)
+    if not is_gguf(args):
+        return (kind or auto_class(args)).from_pretrained(args.model, **options), load_processor(args)
     if extra:
         raise ValueError("calibration needs a float model, not a GGUF file")
-    model, tokenizer = auto.AutoModelForCausalLM.from_gguf(
-        args.model, load_in_low_bit=args.low_bit, kv_cache=args.kv_cache
-    )
-    return model.to(options["device_map"], torch.float16) if "device_map" in options else model, tokenizer
+    return auto.AutoModelForCausalLM.from_gguf(args.model, **options)
 
 
 def tokenizer_of(processor: Any) -> Any:
