@@ -62,7 +62,7 @@ def optimize_model(
     )
     if earlier := config_of(model):
         config = _continuing(earlier, config, only_cache=low_bit is _SYM_INT4 and kv_cache is not None)
-    elif (other := getattr(model, "quantization_method", None)) is not None:
+    elif (other := getattr(model, "quantization_method", None)) is not None and not _is_float_gguf(model):
         raise ValueError(
             f"The model is quantized with {getattr(other, 'value', other)} already. Start from float weights."
         )
@@ -90,6 +90,11 @@ def optimize_model(
     register_with(model, config)
     finish(model, config)
     return model
+
+
+def _is_float_gguf(model: Any) -> bool:
+    """transformers decodes a GGUF file to floats, and still calls the model quantized."""
+    return model.quantization_method == "gguf" and all(each.is_floating_point() for each in model.parameters())
 
 
 def _continuing(earlier: LowBitConfig, config: LowBitConfig, only_cache: bool) -> LowBitConfig:

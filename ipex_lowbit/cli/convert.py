@@ -6,7 +6,8 @@ from typing import Any
 
 from ..config import ROLES
 from ..hf.auto import AutoModel
-from ..hf.saving import replacing, write
+from ..hf.replacing import replacing
+from ..hf.saving import write
 from ..hf.sentence_files import find_sentence_files
 from ..measure.text import read_text, token_windows
 from ..report import explain

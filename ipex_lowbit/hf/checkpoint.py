@@ -1,6 +1,5 @@
 """Opens a low-bit checkpoint into a model that the caller has built."""
 
-import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,15 +9,16 @@ from typing import Any, TypeVar
 import accelerate
 from safetensors import safe_open
 from torch import nn
-from transformers import GenerationConfig
 
 from ..config import METHOD, LowBitConfig
 from ..conversion import check_kv_cache, config_of, finish
 from ..errors import CheckpointError
 from . import stored
-from .replacing import PREVIOUS
+from .config_file import read_config, read_generation_config, read_index
+from .foreign import foreign_quantization, foreign_refusal
 from .mapped import MappedFiles
 from .quantizer import register_with
+from .replacing import PREVIOUS
 
 Model = TypeVar("Model", bound=nn.Module)
 _HUB_KERNELS = "USE_HUB_KERNELS"
@@ -45,13 +45,6 @@ def whole_folder(path: Any) -> Any:
     return previous if os.path.isdir(previous) else path
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_text(encoding="utf-8-sig")))
-    except (OSError, TypeError, ValueError) as error:
-        raise CheckpointError(f"{path} is missing or damaged: {error}") from error
-
-
 def saved_config(model_config: dict[str, Any]) -> LowBitConfig | None:
     stored.refuse_ipex_llm(model_config)
     saved = model_config.get("quantization_config")
@@ -62,8 +55,7 @@ def saved_config(model_config: dict[str, Any]) -> LowBitConfig | None:
 
 def _weight_files(folder: Path) -> list[str]:
     index = folder / "model.safetensors.index.json"
-    names = set(_read_json(index).get("weight_map", {}).values()) if index.exists() else {"model.safetensors"}
-    return [str(folder / str(name)) for name in sorted(names)]
+    return list(map(str, read_index(index) if index.exists() else [folder / "model.safetensors"]))
 
 
 def _expected_shapes(model: nn.Module, groups: list[stored.PackedGroup]) -> dict[str, tuple[int, ...]]:
@@ -87,12 +79,17 @@ def load_low_bit(model: Model, folder: str | os.PathLike[str]) -> Model:
     if not isinstance(model, nn.Module) or not _is_empty(model):
         raise ValueError("load_low_bit takes a freshly built torch.nn.Module, and then a folder.")
     path = Path(whole_folder(folder))
-    model_config = _read_json(path / "config.json")
+    model_config = read_config(path)
+    if (foreign := foreign_quantization(model_config)) is not None:
+        raise foreign_refusal(folder, foreign)
     if (config := saved_config(model_config)) is None:
         raise CheckpointError(
             f"{folder} is not a low-bit checkpoint: its config.json has no {METHOD} quantization_config."
         )
     check_kv_cache(model, config)
+    generation_config = None
+    if (path / "generation_config.json").exists() and hasattr(model, "generation_config"):
+        generation_config = read_generation_config(path / "generation_config.json")
     files = _weight_files(path)
     versions, headers = stored.versions(files), stored.read_headers(files, config)
     stored.refuse_wrong_dtypes(config, headers)
@@ -133,8 +130,8 @@ def load_low_bit(model: Model, folder: str | os.PathLike[str]) -> Model:
                 module._parameters[attribute] = parameters[key]  # `low_memory_init` would send an assignment to meta.
             else:
                 setattr(module, attribute, tensors[key])
-    if (path / "generation_config.json").exists() and hasattr(model, "generation_config"):
-        vars(model)["generation_config"] = GenerationConfig.from_pretrained(path)
+    if generation_config is not None:
+        vars(model)["generation_config"] = generation_config
     register_with(model, config)
     finish(model.eval(), config)
     return model

@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from transformers import GenerationConfig
+
 from ..errors import CheckpointError
 from .limits import MAX_EXPERTS, MAX_HEADS, MAX_LABELS, MAX_LAYERS, MAX_POSITIONS, MAX_VOCABULARY
 
@@ -117,6 +119,18 @@ def read_config(folder: str | os.PathLike[str]) -> dict[str, Any]:
     config = read_json(path := Path(folder, "config.json"))
     check_config(config, path)
     return config
+
+
+def read_generation_config(path: Path, allow_mark: bool = True) -> GenerationConfig:
+    """transformers would pass over a file that it cannot parse, and so lose the tokens that end an answer."""
+    content = read_json(path, allow_mark)
+    for name, value in settings(content):
+        if value != value or (name.endswith("_token_id") and value is not None and type(value) is not int):
+            raise CheckpointError(f"{path}: {name} is {reprlib.repr(value)}, which is not a valid value.")
+    try:
+        return GenerationConfig.from_dict(content)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise CheckpointError(f"{path} is damaged: {error}") from error
 
 
 def read_index(path: Path, allow_mark: bool = True) -> list[Path]:

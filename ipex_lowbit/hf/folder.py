@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import reprlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from transformers.utils import cached_file
 
 from ..errors import CheckpointError
-from .config_file import check_config, read_index, read_json, settings
+from .config_file import check_config, read_generation_config, read_index, read_json
 
 Headers = dict[str, tuple[str, tuple[int, ...]]]  # Each tensor's dtype and shape.
 
@@ -28,18 +27,6 @@ def find_file(name: Any, file: str, hub: dict[str, Any]) -> Path | None:
     return None
 
 
-def _check_generation_config(path: Path) -> None:
-    """transformers would pass over a file that it cannot parse, and so lose the tokens that end an answer."""
-    content = read_json(path, allow_mark=False)
-    for name, value in settings(content):
-        if value != value or (name.endswith("_token_id") and value is not None and type(value) is not int):
-            raise CheckpointError(f"{path}: {name} is {reprlib.repr(value)}, which is not a valid value.")
-    try:
-        transformers.GenerationConfig.from_dict(content)
-    except (AttributeError, TypeError, ValueError) as error:
-        raise CheckpointError(f"{path} is damaged: {error}") from error
-
-
 @dataclass(frozen=True)
 class ModelFolder:
     name: Any
@@ -49,7 +36,7 @@ class ModelFolder:
 
     def check_generation_config(self) -> None:
         if self.config_path and (path := find_file(self.name, "generation_config.json", self.hub)):
-            _check_generation_config(path)
+            read_generation_config(path, allow_mark=False)
 
     def headers(self, variant: str | None) -> Headers | None:
         """None unless the weights are safetensors files that are on this disk already."""

@@ -1,4 +1,4 @@
-"""Every name of transformers and accelerate that is private or may move. tests/test_internals.py checks them."""
+"""The private names of transformers that loading, saving and fusing rely on. tests/test_internals.py checks them."""
 
 import copy
 import re
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 from transformers.core_model_loading import ConversionOps
+from transformers.initialization import no_init_weights
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils import output_capturing
@@ -27,6 +28,7 @@ __all__ = [
     "DynamicSlidingWindowLayer",
     "HfQuantizer",
     "QuantizationConfigMixin",
+    "no_init_weights",
     "register_quantization_config",
     "register_quantizer",
     "tqdm",

@@ -16,6 +16,7 @@ from ..nn.packed import packed_weights
 from ..nn.readonly import dropping_writes
 from ..selection import Target, check_patterns, select
 from . import internals, stored
+from .foreign import refuse_packed_tensors
 from .mapped import MappedFiles
 from .saving import record_contents, stored_state
 
@@ -57,9 +58,11 @@ class _Packing(internals.ConversionOps):
         self.files.release(tensor)
         return packed
 
-    def loaded(self, *report: Any) -> None:
+    def loaded(self, missing: set[str], misshapen: list[tuple[str, Any, Any]], surplus: set[str]) -> None:
         if self.error:
             raise self.error
+        if missing:
+            refuse_packed_tensors("The checkpoint", surplus)
         for target in self.targets:
             self._install(target)
 
@@ -207,6 +210,6 @@ def _copy_out(model: nn.Module, files: MappedFiles) -> None:
 def register_with(model: nn.Module, config: LowBitConfig) -> None:
     """Makes a transformers model that was converted in memory look like one that was loaded through the quantizer."""
     if isinstance(model, PreTrainedModel):
-        if not hasattr(model, "hf_quantizer"):
+        if not isinstance(getattr(model, "hf_quantizer", None), LowBitQuantizer):
             internals.own_configs(model)
         internals.mark_quantized(model, LowBitQuantizer(config))
