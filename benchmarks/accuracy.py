@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from fused import require_fused
 from transformers import AutoTokenizer
 
 from ipex_lowbit import AutoModelForCausalLM, dequantize, explain
@@ -58,7 +59,7 @@ def main() -> None:
         for label, options in runs:
             model = AutoModelForCausalLM.from_pretrained(args.model, **options)
             quality, report = compare(model, reference, windows, 16 if "kv_cache" in options else None), explain(model)
-            assert report.fused_blocks == report.total_blocks and not report.fallback_calls, report
+            require_fused(model)
             row = {"model": label, "backend": report.backend, "KL": quality.kl, "perplexity": quality.perplexity}
             if args.rounding and label in FORMATS and label not in ("fp16", "bf16", "w8a8"):
                 row["KL, dequantized"] = compare(dequantize(model), reference, windows).kl

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 import transformers
+from fused import require_fused
 from PIL import Image
 from skimage import data
 
-from ipex_lowbit import explain, optimize_model
+from ipex_lowbit import optimize_model
 from ipex_lowbit.measure.speed import median_ratio, seconds, take_turns
 from ipex_lowbit.measure.table import table
 
@@ -26,8 +27,7 @@ def photographs(*names: str) -> list[Image.Image]:
 def race(label: str, stock: Any, ours: Any, rate: Callable[[Any], float], rounds: int) -> dict[str, Any]:
     rate(ours)
     rates = take_turns({"stock": partial(rate, stock), "ours": partial(rate, ours)}, rounds)
-    report = explain(ours)
-    assert report.fused_blocks == report.total_blocks and not report.fallback_calls, report
+    require_fused(ours)
     return {
         "measure": label,
         "float32": median(rates["stock"]),

@@ -3,17 +3,18 @@
 import argparse
 import tempfile
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import psutil
 import torch
+from fused import require_fused
 from peer import llama_bench, smollm2
 from transformers import AutoTokenizer
 
-from ipex_lowbit import AutoModelForCausalLM, explain, optimize_model
+from ipex_lowbit import AutoModelForCausalLM, optimize_model
 from ipex_lowbit.kv import cache_bytes
 from ipex_lowbit.measure.speed import Worker, decode_rate, median_ratio, peak_memory, prefill_rate, seconds, take_turns
 from ipex_lowbit.measure.table import table
@@ -26,13 +27,14 @@ PASSAGE = (
     "the island twice a day, carrying walkers, bicycles and the post. The town behind the harbour has a market on "
     "Tuesdays, two churches, a small museum of boat building and a school with about ninety pupils."
 )
+LOADED: dict[str, Any] = {}
 
 
-@cache
 def load(size: str) -> Any:
-    model = AutoModelForCausalLM.from_pretrained(smollm2(size), load_in_low_bit="sym_int4")
-    decode_rate(model, 4)
-    return model
+    if size not in LOADED:
+        LOADED[size] = AutoModelForCausalLM.from_pretrained(smollm2(size), load_in_low_bit="sym_int4")
+        decode_rate(LOADED[size], 4)
+    return LOADED[size]
 
 
 def ratios(contenders: dict[str, Callable[[], float]], rounds: int) -> Rows:
@@ -81,6 +83,7 @@ def memory(args: argparse.Namespace) -> Rows:
             smollm2("135M"), torch.get_num_threads(), load_in_low_bit="sym_int4", kv_cache="sym_int8"
         ) as worker:
             worker.warm_up()
+            worker.measure(require_fused)
             return worker.measure(prefill_megabytes, tokens)
 
     yield from ratios({f"MB added by a prefill of {tokens:,}": partial(added, tokens) for tokens in (800, 8000)}, 1)
@@ -155,8 +158,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     for name in args.only:
-        print(table(list(suites[name](args))), end="\n\n", flush=True)
-    assert not explain(load("135M")).fallback_calls
+        rows = list(suites[name](args))
+        for model in LOADED.values():
+            require_fused(model)
+        print(table(rows), end="\n\n", flush=True)
 
 
 if __name__ == "__main__":
