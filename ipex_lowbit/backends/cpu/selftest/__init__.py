@@ -1,6 +1,9 @@
 """Compares every kernel of one instruction set with plain torch, before any of them is used."""
 
+import contextlib
 import threading
+
+import torch
 
 from ..functions import Core
 from ..openmp import keep_to_this_thread
@@ -11,8 +14,10 @@ from .samples import Mismatch, Samples
 def _run(core: Core) -> str | None:
     samples = Samples()
     try:
-        matrices.check(core, samples)
-        blocks.check(core, samples)
+        # `set_default_tensor_type` reaches every thread. A device context slows each operation, so it is not the rule.
+        with contextlib.nullcontext() if torch.empty(0).is_cpu else torch.device("cpu"):
+            matrices.check(core, samples)
+            blocks.check(core, samples)
     except Mismatch as mismatch:
         return str(mismatch)
     return None
