@@ -11,4 +11,5 @@ output, expected = model(ids[:, :-1]), dequantize(model)(ids).logits
 logits, report = torch.cat([output.logits, model(ids[:, -1:], cache=output.cache).logits], 1), explain(model)
 assert (report.backend, report.fused_blocks, report.fallback_calls) == ("cpu-portable", 1, 0), report
 assert (logits - expected).norm() < 0.02 * expected.norm()
+assert (logits - expected).abs().max() < 0.04 * expected.abs().max()
 print(report.backend, "agrees with the dequantized model")
