@@ -9,6 +9,7 @@ import transformers
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from rounding import assert_rows_encode
 from tiny import assert_fused, error, exact, result
 
 from ipex_lowbit import optimize_model
@@ -106,12 +107,13 @@ TestOperations.settings = settings(max_examples=60, stateful_step_count=20)
 def test_native_rows_are_the_torch_codecs(name, level):
     caches = [exact("qwen3", kv_cache=each)[0](**tiny.text()).cache.layers[0] for each in (name, "fp32")]
     assert error(caches[0].values, caches[1].values) < NOISE[name]
-    assert (caches[0].value_rows[:, :, :21] == CODECS[name].encode(caches[1].values)).float().mean() > 0.999
+    assert_rows_encode(CODECS[name], caches[0].value_rows[:, :, :21], caches[1].values)
 
 
 @pytest.mark.parametrize("name", CODECS)
 def test_what_is_stored_depends_on_neither_chunks_nor_padding(name, backend):
-    model, ids = exact("qwen3", kv_cache=name)[0], tiny.text(1, 30)["input_ids"]
+    """Each row is the rounding of what the stock model computes for that token from the rows of the layer below."""
+    (model, stock), ids = exact("qwen3", kv_cache=name), tiny.text(1, 30)["input_ids"]
     whole, chunked = model(ids).cache, transformers.DynamicCache()
     for part in ids.split([1, 20, 2, 7], 1):
         model(part, cache=chunked)
@@ -119,10 +121,21 @@ def test_what_is_stored_depends_on_neither_chunks_nor_padding(name, backend):
     padded = model(
         torch.cat([ids[:, :5] * 0, ids], 1), attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp_min(0)
     ).cache
-    for index, layer in enumerate(whole.layers):
-        for keys in (chunked.layers[index].keys, padded.layers[index].keys[:, :, 5:]):
-            # Sums in another order can tip a code of a row now and then.
-            assert ((keys - layer.keys).norm(dim=-1) / layer.keys.norm(dim=-1)).median() < (1e-4 if index else 1e-6)
+    checked = []
+
+    class Stored(transformers.DynamicCache):
+        def update(self, keys, values, index, *args, **kwargs):
+            held = self.source.layers[index]
+            tokens, slack = slice(held.end - 30, held.end), 1e-5 if index else 1e-6
+            assert_rows_encode(held.codec, held.key_rows[:, :, tokens], keys, held.wide, slack)
+            assert_rows_encode(held.codec, held.value_rows[:, :, tokens], values, None, slack)
+            checked.append(held.codec.name)
+            return held.keys[:, :, -30:].double(), held.values[:, :, -30:].double()
+
+    for cache in (whole, chunked, padded):
+        Stored.source = cache
+        stock.double()(ids, cache=Stored())
+    assert checked == [name] * 6
 
 
 @pytest.mark.parametrize("name", NOISE)

@@ -26,7 +26,7 @@ def run(monkeypatch, capsys):
     def run(name, *arguments):
         monkeypatch.syspath_prepend(EXAMPLES)
         monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
-        found = runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        run.found = found = runpy.run_path(str(EXAMPLES / name), run_name="__main__")
         report = tiny.explain(found["model"])
         assert report.fused_blocks == report.total_blocks > 0 and not report.fallback_calls
         return capsys.readouterr().out
@@ -101,6 +101,10 @@ def test_phi_on_a_device(run, tmp_path, device, without_triton):
     tiny.build("phi").save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
     assert run("phi.py", "--model", tmp_path, "--prompt", "Why?", "--device", device.type).startswith("Why?")
+    output, model = run.found["output"].cpu(), run.found["model"].cpu().float()
+    logits = tiny.oracle(model)(output[:, :-1]).logits[0, 3:]
+    chosen = logits.gather(1, output[0, 4:, None])[:, 0]
+    assert (logits.amax(1) - chosen).max() < 0.04 * logits.abs().max()  # Each token is the best, or nearly ties.
 
 
 @pytest.mark.parametrize(("family", "count"), [("siglip", 3), ("internvl", 4)])
@@ -131,3 +135,7 @@ def test_two_ranks_give_the_result_of_one(run, tmp_path, family, count):
     one, two = (load_file(tmp_path / name)["embeddings"] for name in ("one", "two"))
     assert len(one) == count and not torch.equal(one[0], one[1])
     torch.testing.assert_close(two, one)
+    stock = tiny.build(family)
+    pixels = run.found["prepare"]([Image.open(path) for path in paths], return_tensors="pt")["pixel_values"]
+    expected = stock.vision_model(pixels).pooler_output if family == "siglip" else stock(pixels).last_hidden_state[:, 0]
+    assert tiny.error(two, expected) < 0.04

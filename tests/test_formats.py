@@ -3,8 +3,9 @@
 import gguf
 import pytest
 import torch
+import torch.nn.functional as F
 from scipy.stats import norm
-from tiny import error
+from tiny import norm_error
 
 from ipex_lowbit import backends
 from ipex_lowbit.formats import FORMATS, BlockFormat
@@ -52,7 +53,7 @@ def test_sym_int8_rounds_as_q8_0(backend):
 @pytest.mark.parametrize("kind", ["Q4_0", "Q4_1", "Q5_0", "Q5_1"])
 def test_search_beats_plain_rounding(kind, backend):
     weights = torch.randn(64, 256)
-    assert error(rounded(SAME_VALUES[kind].name, weights), weights) < 0.98 * error(
+    assert norm_error(rounded(SAME_VALUES[kind].name, weights), weights) < 0.98 * norm_error(
         through_gguf(kind, weights)[1], weights
     )
 
@@ -79,18 +80,77 @@ def test_fp8_codes_are_torchs(name, dtype, unit, level):
     assert torch.equal(codes.view(dtype).float(), scaled.to(dtype).float())
 
 
+def in_blocks(values):
+    return F.pad(values.double(), (0, -values.shape[-1] % 32)).unflatten(-1, (-1, 32))
+
+
+def searched(format, weights, importance):
+    """The scale search in float64. It gives the weights' costs, the blocks' least errors and their clear winners."""
+    search, w = format.search, in_blocks(weights)
+    cost = (w.square() + w.square().mean(-1, keepdim=True)).sqrt() * in_blocks(importance)
+    book = format.codebook[format.codebook.isfinite()].double().unique()
+    low, high = w.aminmax(dim=-1, keepdim=True)
+    x = (w - low) / (high - low) if format.has_minimum else w / torch.where(high < -low, low, high)
+    size = (high - low if format.has_minimum else torch.maximum(high, -low)).square()[..., 0]
+
+    def centred(values):
+        return values - (cost * values).sum(-1, keepdim=True) / cost.sum(-1, keepdim=True) * format.has_minimum
+
+    def refitted_error(q):
+        slope = (cost * centred(q) * centred(x)).sum(-1, keepdim=True) / (cost * centred(q) ** 2).sum(-1, keepdim=True)
+        return (cost * (centred(x) - slope * centred(q)) ** 2).sum(-1) * size
+
+    certain, assured, possible = [], [], []
+    for step in range(search.count):
+        gain = search.peak * (search.first + step * search.step)
+        scaled = x * gain + format.has_minimum * (search.peak - gain) / 2
+        play = 1e-6 * (search.peak if format.has_minimum else scaled.abs())
+        down, up = (book[torch.bucketize(scaled + each, (book[1:] + book[:-1]) / 2)] for each in (-play, play))
+        tips, error = (down != up).sum(-1), refitted_error(down)
+        certain.append(error.where(tips == 0, torch.inf))
+        # Where a code can tip, only the error before the refit is the same either way. Two tips could give anything.
+        assured.append(error.where(tips == 0, (cost * ((down - scaled) / gain) ** 2).sum(-1) * size))
+        possible.append(torch.minimum(error, refitted_error(up)).where(tips < 2, 0))
+    noise = 2e-6 * (cost * x.square()).sum(-1) * size  # Of float32 sums.
+    best = torch.stack(certain).amin(0)
+    return cost, torch.stack(assured).amin(0) + noise, (torch.stack(possible) <= best + noise).sum(0) == 1
+
+
+def assert_searches_agree(format, weights, importance, native, reference):
+    """Both reach the least error in every block, and differ only where candidates tie or a rounding can tip."""
+    cost, least, clear = searched(format, weights, importance)
+    rows, cols = weights.shape
+    ours, theirs = (format.unpack(format.panels(each, cols)) for each in (native, reference))
+    for codes, scales, minimums in (ours, theirs):
+        values = format.values(codes[:rows]).double()
+        scales, minimums = (0 * scales if each is None else each for each in (scales, minimums))
+        scales, minimums = scales[:rows, :, None].double(), minimums[:rows, :, None].double()
+        errors = (cost * (values * scales + minimums - in_blocks(weights)) ** 2).sum(-1)
+        # The fit is a least-squares one, so rounding its scale and minimum to fp16 adds just the square of the shift.
+        shift = (values.abs() * (scales.abs() + 2**-14) + minimums.abs() + 2**-14) * 2**-11
+        assert (errors <= least + (cost * shift**2).sum(-1)).all()
+    steps = (ours.scales.view(torch.int16).int() - theirs.scales.view(torch.int16))[:rows].abs()
+    assert clear.sum() > 300 and steps[clear].max() <= 1
+    same = ours.scales == theirs.scales
+    if format.has_minimum:
+        same &= ours.minimums == theirs.minimums
+    assert torch.equal(*(format.values(each.codes[same]) for each in (ours, theirs)))
+
+
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_native_quantizer_agrees_with_torch(name, dtype, level):
-    rows, cols = 131, 420  # Enough blocks that the share of ties is steady: the random numbers differ between CPUs.
+    rows, cols = 131, 420
     format, weights = FORMATS[name], (torch.randn(rows, cols) * torch.logspace(-2, 2, rows)[:, None]).to(dtype)
-    weights[3], weights[4], importance = 0, 0.25, torch.rand(cols) + 0.1
-    native = rounded(name, weights, importance)
-    reference = format.dequantize(format.quantize(weights, importance), cols)
-    # Candidates that tie may fall either way, and in the constant row they all do.
-    assert (native == reference)[torch.arange(rows) != 4].float().mean() > 0.98
-    assert error(native, weights) == pytest.approx(error(reference, weights), rel=0.02)
-    assert not native[3].any() and native[4].tolist() == pytest.approx([0.25] * cols, rel=2e-3)
+    weights[-2], weights[-1], importance = 0, 0.25, torch.rand(cols) + 0.1
+    packed = backends.quantize(format, weights, importance), format.quantize(weights, importance)
+    native, reference = (format.dequantize(each, cols) for each in packed)
+    if name in SEARCHED:
+        assert_searches_agree(format, weights[:-2], importance, *packed)
+    else:
+        assert torch.equal(native, reference)
+    assert norm_error(native, weights) == pytest.approx(norm_error(reference, weights), rel=0.02)
+    assert not native[-2].any() and native[-1].tolist() == pytest.approx([0.25] * cols, rel=2e-3)
 
 
 @pytest.mark.parametrize("name", SEARCHED)
@@ -113,7 +173,9 @@ def test_unpacking_and_packing_lose_nothing(name):
 def test_importance_steers_the_error(backend):
     weights, importance = torch.randn(256, 64), torch.ones(64)
     importance[::8] = 100
-    plain, steered = (error(rounded("sym_int4", weights, each)[:, ::8], weights[:, ::8]) for each in (None, importance))
+    plain, steered = (
+        norm_error(rounded("sym_int4", weights, each)[:, ::8], weights[:, ::8]) for each in (None, importance)
+    )
     assert steered < 0.85 * plain
 
 

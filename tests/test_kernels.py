@@ -1,6 +1,7 @@
 """The native kernels of every instruction set against float64, on seeded shapes."""
 
 import copy
+from functools import partial
 
 import pytest
 import tiny
@@ -8,6 +9,7 @@ import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from rounding import assert_rows_encode
 from torch import nn
 
 from ipex_lowbit import dequantize, optimize_model
@@ -163,6 +165,8 @@ def test_block(level, heads, group, head_dim, past, tokens, masking, softcap, kv
                 tiny.error(held.keys[:, :, past:], new_keys) < noise
                 and tiny.error(held.values[:, :, past:], new_values) < noise
             )
+            assert_rows_encode(held.codec, held.key_rows[:, :, past:keys], new_keys, held.wide, 1e-5)
+            assert_rows_encode(held.codec, held.value_rows[:, :, past:keys], new_values, None, 1e-5)
             return held.keys.double(), held.values.double()
 
     expected = reference(x[:, past:].double(), tuple(rotary[:, :, past:].double()), additive.double(), cache=Stored())
@@ -178,16 +182,35 @@ def test_whole_models(level, family):
     tiny.assert_fused(model, level)
 
 
+def is_near_a_tie(x, name):
+    """For each token, whether float error could tip one of its int8 codes."""
+    x = x.double()
+    blocks = x[..., None, :] if name == "w8a8" else nn.functional.pad(x, (0, -x.shape[-1] % 32)).unflatten(-1, (-1, 32))
+    scaled = blocks / blocks.abs().amax(-1, keepdim=True) * 127
+    return ((scaled % 1 - 0.5).abs() < 127 * 1e-6).flatten(-2).any(-1)
+
+
 @pytest.mark.parametrize("name", ["sym_int4", "asym_int5", "w8a8"])
 @pytest.mark.parametrize("family", ["llama-biased", "phi", "phi3"])
 def test_a_block_rounds_as_its_linears_do(level, family, name):
-    fused = optimize_model(
-        tiny.build(family), name, kv_cache="fp32", overrides={"k_proj" if family != "phi3" else "o_proj": "sym_int8"}
-    )
-    apart, given = optimize_model(copy.deepcopy(fused), name, optimize_llm=False), tiny.text(20, 15)
-    got, expected = tiny.result(fused, given), tiny.result(apart, given)
-    # The last bit of a norm can tip a code, which then shows in that sequence alone.
-    assert ((got - expected).norm(dim=1) / expected.norm(dim=1)).median() < 1e-5
+    overrides = {"k_proj" if family != "phi3" else "o_proj": "sym_int8"}
+    fused = optimize_model(tiny.build(family, num_hidden_layers=1), name, kv_cache="fp32", overrides=overrides)
+    apart, given = optimize_model(copy.deepcopy(fused), name, optimize_llm=False), tiny.text(20, 15, padded=False)
+    tipped = torch.zeros(20, 15, dtype=torch.bool)
+
+    def note_ties(linear, inputs, reaches_later_tokens):
+        near = is_near_a_tie(inputs[0], linear.format_name)
+        tipped.logical_or_(near.cummax(1).values if reaches_later_tokens else near)
+
+    for path, linear in apart.model.named_modules():
+        if isinstance(linear, nn.Linear):
+            linear.register_forward_pre_hook(
+                partial(note_ties, reaches_later_tokens=path.endswith(("k_proj", "v_proj")))
+            )
+    got, expected = (each.model(**given).last_hidden_state for each in (fused, apart))
+    errors = (got - expected).abs().amax(-1) / expected.abs().amax(-1)
+    # A tipped code is one step of 127 in one input, and it may tip others after it.
+    assert (~tipped).sum() > 150 and errors[~tipped].max() < 1e-5 and errors.max() < 4 / 127
     tiny.assert_fused(fused, level)
 
 

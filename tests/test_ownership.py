@@ -1,6 +1,5 @@
 """Native code reads only memory that its call holds, whatever happens to a module's tensors meanwhile."""
 
-
 import pytest
 import tiny
 import torch

@@ -7,7 +7,7 @@ from skimage import data
 from tiny import assert_fused, assert_same_state, error, snapshot
 
 import ipex_lowbit
-from ipex_lowbit import dequantize, explain
+from ipex_lowbit import explain
 
 pytestmark = pytest.mark.hub
 
@@ -45,7 +45,9 @@ def test_gpt2(tmp_path):
         **tokenizer("Monday, Tuesday, Wednesday,", return_tensors="pt"), max_new_tokens=3, do_sample=False
     )
     assert "Thursday, Friday" in tokenizer.decode(output[0])
-    assert error(model(output).logits, dequantize(model)(output).logits) < 0.05
+    # The logits lie around -100, which would hide any error in their differences.
+    stock = transformers.AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
+    assert error(*(each(output).logits.log_softmax(-1) for each in (model, stock))) < 0.05
 
 
 def test_t5(tmp_path):
@@ -70,8 +72,13 @@ def test_whisper(tmp_path):
     model, processor = loaded("AutoModelForSpeechSeq2Seq", "openai/whisper-tiny", tmp_path, 0.94)
     sound = processor(torch.arange(16000).mul(0.17).sin().numpy(), sampling_rate=16000, return_tensors="pt")
     start = torch.tensor([[50258, 50259, 50359, 50363]])
-    assert error(*(each(**sound, decoder_input_ids=start).logits for each in (model, dequantize(model)))) < 0.05
-    assert model.generate(**sound, max_new_tokens=4, language="en").numel()
+    stock = transformers.AutoModelForSpeechSeq2Seq.from_pretrained("openai/whisper-tiny")
+    assert error(*(each(**sound, decoder_input_ids=start).logits for each in (model, stock))) < 0.05
+    # The best tokens for a plain tone nearly tie, so each step's scores are compared, on the tokens that it chose.
+    output = model.generate(**sound, max_new_tokens=4, language="en", return_dict_in_generate=True, output_scores=True)
+    scores = torch.cat(output.scores)
+    expected = stock(**sound, decoder_input_ids=output.sequences[:, :-1]).logits[0, -len(scores) :]
+    assert len(scores) > 1 and error(scores[scores.isfinite()], expected[scores.isfinite()]) < 0.05
 
 
 def test_vit():

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from rounding import assert_rows_encode
 from tiny import error
 from torch import nn
 
@@ -52,11 +53,7 @@ def test_write_and_attend(name, head_dim, rotary_dim, past, options, masking, de
     q, k = (ops.rotate(each, angles.cos(), angles.sin()) if rotary_dim else each for each in (q, k))
     assert error(turned.cpu(), q) < 1e-6
     for rows, new, channels in ((cache.key_rows, k, wide if codec.quantized else None), (cache.value_rows, v, None)):
-        written, expected = (
-            codec.decode(each, head_dim, channels)
-            for each in (rows.cpu()[:, :, past : past + tokens], codec.encode(new.transpose(1, 2), channels))
-        )
-        assert ((written - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < 1e-6
+        assert_rows_encode(codec, rows.cpu()[:, :, past : past + tokens], new.transpose(1, 2), channels)
 
     visible = torch.rand(2, 1, tokens, past + tokens) < 0.8
     mask = {

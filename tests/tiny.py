@@ -196,9 +196,22 @@ def greedy(model, given, tokens=8, **options):
     )
 
 
-def error(got, expected):
+def norm_error(got, expected):
+    """For comparing one method's noise with another's. To bound a result, use `error`."""
     assert got.shape == expected.shape
-    return float((got.double() - expected.double()).norm() / expected.double().norm())
+    got, expected = got.detach().double(), expected.detach().double()
+    return float((got - expected).norm() / expected.norm())
+
+
+def error(got, expected):
+    """Relative, by the norm or by the worst element, whichever is larger.
+
+    Noise moves the worst element, as a share of the largest, about as much as it moves the norm. The factor leaves room
+    for chance, and still lets no single wrong element hide in a large tensor.
+    """
+    by_norm, expected = norm_error(got, expected), expected.detach().double()
+    worst = float((got.detach().double() - expected).abs().max() / expected.abs().max())
+    return max(by_norm, worst / 3)
 
 
 def assert_fused(model, backend=None):
