@@ -19,11 +19,12 @@ class Calls:
     """A good call of each function. Keyword arguments replace its arguments, or the fields of its structs."""
 
     def __init__(self, **case):
-        case, random = cases.Case("", calls=(3,), **case), samples.Samples()
+        case, random = cases.Case("", calls=(3,), width=40, **case), samples.Samples()
         block = cases.block_of(case, random)
         self.cache = blocks._empty_cache(case, random)
         self.struct = structs.block(block)
         self.call, self.y = structs.call(cases.call_of(case, block, random)._replace(cache=self.cache))
+        assert self.y.shape == (1, 3, 40)  # Every function's output fits in it.
         self.y.fill_(7)
         self.x, self.ids, self.format = torch.randn(20, 40), torch.tensor([0, 19, 3]), FORMATS["sym_int4"]
         self.packed = self.format.quantize(self.x)

@@ -14,7 +14,7 @@ from ....models.probes import ACTIVATIONS
 from ...call import LayerCall
 from .samples import Samples
 
-_WIDTH, _SOURCE_WIDTH, _SOURCE_TOKENS = 40, 24, 19
+_SOURCE_WIDTH, _SOURCE_TOKENS = 18, 19
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Case:
     name: str
     calls: tuple[int, ...] = (17, 3, 1)  # The tokens of each call. Up to 16 take the few-token attention kernel.
     batch: int = 1
+    width: int = 24
     heads: int = 4
     kv_heads: int = 2
     head_dim: int = 20
@@ -43,14 +44,14 @@ class Case:
 
 
 def _cache_cases(name: str) -> list[Case]:
-    """Heads of 88 channels fill six vectors and three runs of the rotation. Groups of 3 give every height of tile."""
-    plain = Case(f"the {name} cache", cache=name, heads=3, kv_heads=1, head_dim=88, calls=(17, 3, 2, 1))
+    """Heads of 88 channels fill six vectors and three runs of the rotation. Each height of tile has a call."""
+    plain = Case(f"the {name} cache", cache=name, heads=1, kv_heads=1, head_dim=88, calls=(17, 4, 3, 2, 1))
     wide = [Case(f"the {name} cache with wide channels", cache=name, wide=18)] if CODECS[name].quantized else []
     return [plain, *wide]
 
 
-# What lies outside attention runs the same code for three tokens as for many.
-_short = partial(Case, calls=(3, 1))
+# What lies outside attention runs the same code for three tokens as for many. These have two strips of rows.
+_short = partial(Case, calls=(3, 1), width=40)
 CASES = (
     Case("RMS norms, silu and a gate of its own", batch=2),
     _short("layer norms", norm="layer"),
@@ -114,15 +115,17 @@ def block_of(case: Case, samples: Samples) -> Block:
 
     def branch(pre_norm: Norm, op: Any) -> Branch:
         if case.post_norms:
-            return Branch(pre_norm, op, norm(_WIDTH, offset=1), scale=vector(0.5, 1.5, _WIDTH))
+            return Branch(pre_norm, op, norm(case.width, offset=1), scale=vector(0.5, 1.5, case.width))
         return Branch(pre_norm, op, gate=vector(0.5, 1, 1) if case.cross else None)
 
     q_width, kv_width, packed = case.heads * case.head_dim, case.kv_heads * case.head_dim, case.gate == "packed"
-    source_width = _SOURCE_WIDTH if case.cross else _WIDTH
-    qkv_shapes = [(q_width + 2 * kv_width, _WIDTH)] if packed else [(q_width, _WIDTH), *[(kv_width, source_width)] * 2]
-    square = (_WIDTH, _WIDTH)
-    mlp_shapes = [((1 + packed) * _WIDTH, _WIDTH), square, square]
-    *qkv, out, up, down, gate = _linears(case, samples, *qkv_shapes, (_WIDTH, q_width), *mlp_shapes)
+    source_width = _SOURCE_WIDTH if case.cross else case.width
+    qkv_shapes = (
+        [(q_width + 2 * kv_width, case.width)] if packed else [(q_width, case.width), *[(kv_width, source_width)] * 2]
+    )
+    square = (case.width, case.width)
+    mlp_shapes = [((1 + packed) * case.width, case.width), square, square]
+    *qkv, out, up, down, gate = _linears(case, samples, *qkv_shapes, (case.width, q_width), *mlp_shapes)
     norm_sizes = (q_width, kv_width) if case.qk_norm == "width" else (case.head_dim, case.head_dim)
     q_norm, k_norm = map(norm, norm_sizes) if case.qk_norm else (None, None)
     attention = Attention(
@@ -139,9 +142,9 @@ def block_of(case: Case, samples: Samples) -> Block:
         source="cross" if case.cross else "self",
     )
     mlp = MLP(up, down, ACTIVATIONS[case.activation], gate if case.gate == "own" else None, packed)
-    first_norm = norm(_WIDTH)
+    first_norm = norm(case.width)
     return Block(
-        branch(first_norm, attention), branch(first_norm if case.parallel else norm(_WIDTH), mlp), case.parallel
+        branch(first_norm, attention), branch(first_norm if case.parallel else norm(case.width), mlp), case.parallel
     )
 
 
@@ -164,5 +167,5 @@ def call_of(case: Case, block: Block, samples: Samples) -> LayerCall:
             samples.uniform(-2, 2, batch, keys, _SOURCE_WIDTH),
             samples.uniform(0, 1, batch, 1, tokens, 1),
         )
-    x = samples.uniform(-1, 2, batch, tokens, _WIDTH).to(case.dtype)
+    x = samples.uniform(-1, 2, batch, tokens, case.width).to(case.dtype)
     return LayerCall(x, rotary, mask, block.attention.op.causal, None, keys, source, row_scale)
