@@ -35,7 +35,7 @@ def pack(target: Target, matrix: Tensor, importance: Tensor | None = None) -> Te
         packed = backends.quantize(target.format, matrix, importance)
     except (NotFinite, TooLarge) as error:
         raise ValueError(f"{refusal}: {error}.") from None
-    warn_of_lost_change(target.format, matrix)
+    warn_of_lost_change(target.distinct[0], target.format, matrix)
     return packed
 
 

@@ -9,12 +9,13 @@ from transformers import PreTrainedModel
 
 from .hf import internals, methods
 from .nn.casts import protect_rope
-from .nn.convert import has_matrix, match_class
+from .nn.convert import as_matrix, has_matrix, match_class
 from .nn.fused import unfuse
 from .nn.host import keep_on_host
 from .nn.packed import set_bytes_in_state_dict
 from .nn.patches import set_patch_matmuls
 from .nn.weight import PackedWeight
+from .rounding_twice import remember_rounded
 from .selection import token_embeddings
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -34,16 +35,17 @@ def make_stock(model: Model, dtype: torch.dtype) -> Model:
     set_patch_matmuls(model, False)
     floats: dict[tuple[int, bool], nn.Parameter] = {}  # One for each weight, however many modules share it.
     weights = [
-        (table, name, weight)
+        (module, table, name, weight)
         for module in model.modules()
         for table in (module._parameters, module._buffers)
         for name, weight in table.items()
         if type(weight) is PackedWeight
     ]
-    for table, name, weight in weights:
+    for module, table, name, weight in weights:
         if (key := (id(weight.matrix.tie), weight.transposed)) not in floats:
             floats[key] = nn.Parameter(weight.to(dtype).clone(), requires_grad=False)
         table[name] = floats[key]
+        remember_rounded(module, weight.matrix.format, as_matrix(module, floats[key]))
     for part in model.modules():
         if has_matrix(part):
             match_class(part)
@@ -53,6 +55,6 @@ def make_stock(model: Model, dtype: torch.dtype) -> Model:
         if isinstance(part, PreTrainedModel):
             internals.unmark_quantized(part)
             part.config.dtype = dtype
-    model.to(dtype).requires_grad_(False)
+    nn.Module.to(model, dtype).requires_grad_(False)  # accelerate's wrapper of `to` would cast the original.
     protect_rope(model, False)
     return model

@@ -2,15 +2,17 @@
 
 import functools
 import warnings
+import weakref
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from . import backends
 from .formats import BLOCK, PANEL, Format
 
 _COLUMNS = 8 * BLOCK
 _NEAR = 0.8  # Of the jittered copy's rounding error. Trained weights give about 1.2.
+_rounded: weakref.WeakKeyDictionary[nn.Module, Tensor] = weakref.WeakKeyDictionary()
 
 
 @functools.cache
@@ -25,10 +27,10 @@ def _storage_noise(sample: Tensor) -> float:
     return torch.finfo(fitting[0]).eps / 2 if fitting else 1e-5
 
 
-def loses_a_change(format: Format, matrix: Tensor) -> bool:
+def _lies_near_the_grid(format: Format, matrix: Tensor) -> bool:
     """Whether the weights lie near the format's values but not on them. Rounding would put them back."""
     cols = min(_COLUMNS, matrix.shape[1] // BLOCK * BLOCK)
-    if format.code_bits >= 8 or len(matrix) < PANEL or not cols:
+    if len(matrix) < PANEL or not cols:
         return False
     sample = matrix[:PANEL, :cols].float().cpu()
     # The jittered copy has the same kind of weights, with no relation to the format's values.
@@ -38,11 +40,29 @@ def loses_a_change(format: Format, matrix: Tensor) -> bool:
     return own < _NEAR * usual and own > _storage_noise(sample) * float(sample.square().mean().sqrt())
 
 
-def warn_of_lost_change(format: Format, matrix: Tensor) -> None:
-    if loses_a_change(format, matrix):
+def _corner(matrix: Tensor) -> Tensor:
+    return matrix[:PANEL, :_COLUMNS].detach().float().cpu().clone()
+
+
+def remember_rounded(module: nn.Module, format: Format, matrix: Tensor) -> None:
+    """For a module that `dequantize` has made. The module itself stays stock."""
+    if format.code_bits < 8 and not matrix.is_meta:
+        _rounded[module] = _corner(matrix)
+
+
+def _has_changed(module: nn.Module, matrix: Tensor) -> bool:
+    before, now = _rounded.get(module), _corner(matrix)
+    if before is None or before.shape != now.shape:
+        return False
+    return bool((now - before).norm() > _storage_noise(now) * before.norm())
+
+
+def warn_of_lost_change(module: nn.Module, format: Format, matrix: Tensor) -> None:
+    """A module that came from `dequantize` is known. One that was saved since shows it in its values."""
+    if format.code_bits < 8 and (_has_changed(module, matrix) or _lies_near_the_grid(format, matrix)):
         warnings.warn(
-            f"Some weights are {format} values with a small change, as after merging an adapter into "
-            f"dequantize(model). Rounding them to {format} again loses most of that change. Merge into the original "
-            "float model, keep the adapter unmerged, or use sym_int8.",
+            "Some weights were rounded before and then changed, as by merging an adapter into dequantize(model). "
+            f"Rounding them again to {format} loses a small change. Merge the adapter into the original float model, "
+            "keep it unmerged, or use sym_int8.",
             stacklevel=2,
         )

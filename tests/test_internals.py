@@ -1,5 +1,6 @@
 """The contracts of the private names in hf/internals.py. When one fails, transformers has changed under us."""
 
+import copy
 import inspect
 
 import pytest
@@ -51,7 +52,7 @@ def test_load_hooks(tmp_path):
         def __init__(self, config):
             super().__init__(config)
             internals.load_uncast(self, ["model.norm.weight"])
-            internals.after_tensors_load(self, lambda *report: reports.append(report))
+            internals.after_tensors_load(self, lambda *report: reports.append(copy.deepcopy(report)))
 
     tiny.build("llama").half().save_pretrained(tmp_path)
     model = Hooked.from_pretrained(tmp_path, dtype=torch.float32)

@@ -1,5 +1,6 @@
 """Runs linears and blocks wherever their weights are. Back ends know no architecture."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch as _torch
@@ -68,8 +69,9 @@ def quantize(format: Format, weights: Tensor, importance: Tensor | None = None) 
     return packed.to(weights.device)
 
 
-def block_runner(block: Block) -> TorchBlock:
+def block_runner(block: Block, memory_stayed: Callable[[], bool]) -> TorchBlock:
+    """`memory_stayed` tells whether the block's float tensors are still where they were."""
     weight: Any = block.attention.op.out.weight
     if weight.is_cpu and cpu.core():
-        return cpu.NativeBlock(block)
+        return cpu.NativeBlock(block, memory_stayed)
     return xpu.DeviceBlock(block) if xpu.serves(weight.device) else TorchBlock(block)

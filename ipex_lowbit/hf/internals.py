@@ -1,9 +1,12 @@
 """The private names of transformers that loading, saving and fusing rely on. tests/test_internals.py checks them."""
 
 import copy
+import inspect
 import re
+import traceback
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from itertools import islice
 from typing import Any
 
 from accelerate import dispatch_model
@@ -66,6 +69,12 @@ def only_aligns_devices(module: nn.Module) -> bool:
     return type(hook) is AlignDevicesHook and not hook.offload
 
 
+def is_taking_state_to_offload() -> bool:
+    """Whether the running state dict hook serves accelerate's `cpu_offload`, `disk_offload` or `dispatch_model`."""
+    callers = islice(traceback.walk_stack(inspect.currentframe()), 5)
+    return any(frame.f_globals.get("__name__") == dispatch_model.__module__ for frame, _ in callers)
+
+
 def class_made_by(auto_class: Any, model_type: str | None) -> Any:
     """The name of the class that an Auto class builds for a type of model, if it builds one."""
     return auto_class._model_mapping._model_mapping.get(model_type)
@@ -99,14 +108,17 @@ def complete_init(model: Any) -> None:
 
 
 def after_tensors_load(model: Any, callback: Callable[[set[str], list[tuple[str, Any, Any]], set[str]], None]) -> None:
-    """Calls callback(missing, misshapen, surplus) before transformers allocates, initialises or ties anything."""
+    """Calls callback(missing, misshapen, surplus) before transformers allocates, initialises or ties anything.
+
+    The callback removes from `missing` what it fills.
+    """
 
     def intercept(report: Any) -> None:
         del model.mark_tied_weights_as_initialized
         remarked = copy.copy(report)
         model._adjust_missing_and_unexpected_keys(remarked)
         try:
-            callback(set(report.missing_keys), sorted(report.mismatched_keys), set(remarked.unexpected_keys))
+            callback(report.missing_keys, sorted(report.mismatched_keys), set(remarked.unexpected_keys))
         except Exception:
             # transformers would print a report of these and raise an error of its own over ours.
             for entries in (report.missing_keys, report.mismatched_keys, report.conversion_errors):
@@ -149,16 +161,16 @@ class _Saver(HfQuantizer):
     """Hands `save_pretrained` the tensors and the metadata to write."""
 
     is_trainable = False
-    contents: tuple[dict[str, Tensor], dict[str, str]]
+    contents: tuple[Any, dict[str, str]]
 
     def is_serializable(self) -> bool:
         return True
 
-    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
         return self.contents
 
 
-def twin_to_save(model: Any, config: Any, state: dict[str, Tensor], metadata: dict[str, str]) -> Any:
+def twin_to_save(model: Any, config: Any, state: dict[str, Tensor] | None, metadata: dict[str, str]) -> Any:
     """A shallow copy whose `save_pretrained` writes these. The model itself may be in use, or in another save."""
     twin, saver = copy.copy(model), _Saver(config)
     saver.contents, twin.config = (state, metadata), copy.deepcopy(model.config)

@@ -10,9 +10,9 @@ from transformers import PreTrainedModel
 from ..config import METHOD, LowBitConfig
 from ..conversion import check_kv_cache, finish, pack
 from ..export import make_stock
-from ..nn.convert import as_matrix, install_matrix, matrix_shape
+from ..nn.convert import as_matrix, install_matrix
 from ..nn.matrix import PackedMatrix
-from ..nn.packed import packed_weights
+from ..nn.packed import matrix_shape, packed_weights
 from ..nn.readonly import dropping_writes
 from ..selection import Target, check_patterns, select
 from . import internals, stored
@@ -99,6 +99,7 @@ class _Opening:
         stored.refuse_misfits(self._really_missing(missing), misshapen)
         if surplus and self._is_as_saved():
             stored.refuse_surplus(self.model, surplus)
+        declared = {name for pair in internals.declared_ties(self.model) for name in pair}
         for group in self.groups:
             name = next(name for name in group.modules if f"{name}.weight" not in missing)
             tensors = {leaf: getattr(group.modules[name], leaf) for leaf in group.shapes}
@@ -106,6 +107,8 @@ class _Opening:
                 for leaf in group.shapes:
                     module._buffers.pop(leaf, None)
             group.install(tensors, self.dtype_of(f"{name}.weight"))
+            # transformers would overwrite a weight that it misses, unless the config tells it of the tie.
+            missing -= {f"{name}.{leaf}" for name in group.modules for leaf in group.shapes} - declared
 
     def _has_the_saved_class(self) -> bool:
         name = type(self.model).__name__

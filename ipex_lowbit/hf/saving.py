@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..config import LowBitConfig
-from ..nn.convert import has_matrix, match_class
+from ..nn.convert import has_matrix
 from ..nn.fused import has_fused_decoder
-from ..nn.packed import packed_weights
+from ..nn.packed import PackedModule, packed_weights
 from ..nn.readonly import ReadOnly
 from ..nn.state import ENTRY_NAMES, holds_bytes, matrix_in
 from ..nn.weight import PackedWeight
@@ -37,10 +37,10 @@ def record_contents(model: nn.Module, config: LowBitConfig) -> None:
 
 def _stored_weight(name: str, weight: PackedWeight, given: dict[str, Tensor]) -> dict[str, Tensor]:
     try:
-        if "weight" not in given:
-            raise ValueError("it is missing")
-        if holds_bytes(given, weight.matrix):
-            matrix = matrix_in(given, weight.matrix)
+        if "weight" not in given or given["weight"].is_meta:
+            raise ValueError("it is missing or offloaded")
+        if holds_bytes(given, weight):
+            matrix = matrix_in(given, (weight.matrix.rows, weight.matrix.cols), weight.matrix)
         elif weight.holds(given["weight"]):
             matrix = weight.matrix
         else:
@@ -67,15 +67,21 @@ def stored_state(model: nn.Module, config: LowBitConfig, state: dict[str, Any] |
     return state
 
 
-def _refuse_adapters(model: nn.Module) -> None:
-    """The layers of `get_peft_model` rename the modules that they wrap, so no loader would find those."""
-    if isinstance(model, PreTrainedModel) and not internals.saves_only_adapter(model):
-        for name, module in model.named_modules():
-            if type(module).__module__.startswith("peft."):
-                raise ValueError(
-                    f"{name} belongs to an adapter, which a low-bit checkpoint cannot hold. Save the adapter with the "
-                    "PeftModel's save_pretrained, and the model that its unload() returns with save_low_bit."
-                )
+def _refuse_renamed_weights(model: nn.Module) -> None:
+    """Adapters, pruning and parametrizations move a weight to a name under which no loader looks for it."""
+    if not isinstance(model, PreTrainedModel) or internals.saves_only_adapter(model):
+        return
+    for name, module in model.named_modules():
+        if type(module).__module__.startswith("peft."):
+            raise ValueError(
+                f"{name} belongs to an adapter, which a low-bit checkpoint cannot hold. Save the adapter with the "
+                "PeftModel's save_pretrained, and the model that its unload() returns with save_low_bit."
+            )
+        if isinstance(module, PackedModule) and "weight" not in {*module._parameters, *module._buffers}:
+            raise ValueError(
+                f"The weight of {name} is pruned or parametrized, and would not load again. Make that permanent "
+                "first, with prune.remove or remove_parametrizations from torch.nn.utils."
+            )
 
 
 def _sort_metadata(path: Path) -> None:
@@ -96,18 +102,13 @@ def write(model: Any, folder: Path, config: LowBitConfig | None = None, **option
     config = (config or model.low_bit_config).replace()
     if is_part and not has_fused_decoder(model):
         config.kv_cache = None
-    for module in filter(has_matrix, model.modules()):
-        match_class(module)
     earlier_ties = config.tied
     record_contents(model, config)
     if config.cpu_embedding and not is_part:  # It hides a tie for as long as it lasts.
         config.tied = earlier_ties
     if isinstance(model, PreTrainedModel):
         state = options.pop("state_dict", None) or None
-        if internals.saves_only_adapter(model):
-            # An adapter may hold embeddings, and is loaded onto models of any format: so they go as values.
-            state = state or {name: each.detach() for name, each in model.state_dict(keep_vars=True).items()}
-        else:
+        if not internals.saves_only_adapter(model):
             state = stored_state(model, config, state)
         type(model).save_pretrained(
             internals.twin_to_save(model, config, state, format_marks(config)), folder, **options
@@ -129,7 +130,7 @@ def save(
     """Saves the packed model, with the arguments of `save_pretrained`. An earlier checkpoint survives a failure."""
     if not is_main_process:
         return
-    _refuse_adapters(model)
+    _refuse_renamed_weights(model)
     if options.get("push_to_hub"):
         options.setdefault("repo_id", Path(save_directory).name)
     with replacing(save_directory) as staging:

@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from ..config import LowBitConfig
 from ..errors import CheckpointError
 from ..formats import FORMATS, Format
-from ..nn.convert import has_matrix, install_matrix, matrix_shape
+from ..nn.convert import has_matrix, install_matrix
 from ..nn.matrix import W8A8_SCALES, PackedMatrix
+from ..nn.packed import matrix_shape
 from ..nn.state import FORMAT_KEY
 from ..selection import sharing_groups
 from .replacing import PREVIOUS

@@ -53,6 +53,8 @@ def adopt(
         raise Unsupported(f"the cache is not dynamic: it has a {type(old).__name__}")
     if is_patched(Cache.update, Cache.__module__) or is_patched(type(old).update, type(old).__module__):
         raise Unsupported("the cache's update method is patched")
+    if torch.is_grad_enabled() and old.is_initialized and (old.keys.requires_grad or old.values.requires_grad):
+        raise Unsupported("gradients are required")  # As in prefix tuning.
 
     layer = _successor(old, codec)
     if old.get_seq_length():

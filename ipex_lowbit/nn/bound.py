@@ -19,6 +19,8 @@ class Bound:
     method is still in use then, as in `load().generate(ids)`, it makes a new module around those attributes.
     """
 
+    __slots__ = ("_attributes", "_kind", "_module", "function")  # `functools.wraps` would copy a `__dict__`.
+
     def __init__(self, function: Callable[..., Any], module: nn.Module) -> None:
         self.function, self._kind, self._attributes = function, type(module), vars(module)
         self._module: Callable[[], Any] = weakref.ref(module, self._release)
@@ -39,6 +41,10 @@ class Bound:
                     self._attributes[name] = Bound(value.function, module)
             self._module = lambda: module
         return module
+
+    @property
+    def __name__(self) -> str:
+        return next((name for name, value in self._attributes.items() if value is self), "method")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self._module()

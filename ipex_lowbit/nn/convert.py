@@ -11,7 +11,8 @@ from ..hf.internals import Conv1D
 from .embedding import LowBitEmbedding
 from .linear import LowBitConv1D, LowBitLinear
 from .matrix import PackedMatrix
-from .packed import PackedModule, packed_weight
+from .packed import PackedModule, matrix_shape, packed_weight
+from .stock_code import stock_class
 from .subclasses import only_multiplies
 from .weight import PackedWeight
 
@@ -21,10 +22,6 @@ _PLAIN_CLASSES = tuple(_PACKED_CLASSES)
 
 def has_matrix(module: nn.Module) -> bool:
     return isinstance(module, _PLAIN_CLASSES)
-
-
-def stock_class(module: nn.Module) -> type:
-    return vars(type(module)).get("stock_class", type(module))
 
 
 def obstacle(module: Any) -> str | None:
@@ -44,13 +41,8 @@ def obstacle(module: Any) -> str | None:
     return None
 
 
-def matrix_shape(module: Any) -> tuple[int, int]:
-    rows, cols = module.weight.shape
-    return (cols, rows) if isinstance(module, Conv1D) else (rows, cols)
-
-
 def as_matrix(module: nn.Module, weight: Tensor) -> Tensor:
-    """A stock module's weight as [outputs, inputs]; GPT-2's Conv1D holds it the other way round."""
+    """A stock module's weight as [outputs, inputs]."""
     return weight.detach().T if isinstance(module, Conv1D) else weight.detach()
 
 

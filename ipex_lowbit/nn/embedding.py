@@ -4,7 +4,12 @@ from torch import Tensor, nn
 
 from .. import backends
 from .matrix import Operand
-from .packed import PackedModule, plain_call
+from .packed import PackedModule
+from .weight import PackedWeight
+
+
+def _is_frozen_table(weight: PackedWeight) -> bool:
+    return not (weight.transposed or weight.matrix.scales or weight.requires_grad)
 
 
 class LowBitEmbedding(PackedModule, nn.Embedding):
@@ -12,7 +17,6 @@ class LowBitEmbedding(PackedModule, nn.Embedding):
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight
-        ordinary = plain_call(weight, input) and not (weight.transposed or weight.requires_grad or weight.matrix.scales)
-        if ordinary and self.max_norm is None:
+        if self._may_skip_stock_forward(weight, input) and self.max_norm is None and _is_frozen_table(weight):
             return backends.embedding(Operand(weight.matrix, dtype=weight.dtype), input)
         return super().forward(input)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from .. import backends
 from ..hf.internals import Conv1D
 from .matrix import Operand
-from .packed import PackedModule, plain_call
+from .packed import PackedModule
 from .weight import PackedWeight
 
 
@@ -28,7 +28,7 @@ class LowBitLinear(PackedModule, nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight
-        if plain_call(weight, input) and not weight.transposed:
+        if self._may_skip_stock_forward(weight, input) and not weight.transposed:
             return _multiply(self, input, weight, False)
         return super().forward(input)
 
@@ -40,7 +40,7 @@ class LowBitConv1D(PackedModule, Conv1D):
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight
-        if plain_call(weight, x) and weight.transposed:
+        if self._may_skip_stock_forward(weight, x) and weight.transposed:
             return _multiply(self, x, weight, True)
         return super().forward(x)
 

@@ -4,18 +4,27 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..hf.internals import Conv1D, is_taking_state_to_offload
 from .casts import Conversion
 from .matrix import HasMatrix, PackedMatrix
 from .state import ENTRY_NAMES, entries, holds_bytes, matrix_in
-from .weight import PackedWeight, refuse_torchscript
+from .stock_code import is_patched
+from .weight import PackedWeight
 
 
 def packed_weight(module: nn.Module) -> PackedWeight | None:
     """A cpu_embedding holds its weight as a buffer while its model is on a device."""
     weight = module._parameters.get("weight", module._buffers.get("weight"))
     return weight if type(weight) is PackedWeight else None
+
+
+def matrix_shape(module: Any) -> tuple[int, int]:
+    """Outputs and inputs. GPT-2's Conv1D holds its weight the other way round."""
+    rows, cols = module.weight.shape
+    return (cols, rows) if isinstance(module, Conv1D) else (rows, cols)
 
 
 def packed_weights(model: nn.Module, remove_duplicate: bool = True) -> Iterator[tuple[str, PackedWeight]]:
@@ -31,10 +40,28 @@ class PackedModule(HasMatrix, nn.Module):
     weight: Any
     bias: Any
     stock_class: type[nn.Module]
+    _stock_forward: Any = None
 
     @property
     def matrix(self) -> PackedMatrix:
         return self.weight.matrix
+
+    def __init_subclass__(cls) -> None:
+        own = vars(cls).get("stock_class")
+        if own and not is_patched(own.forward, own.__module__):
+            cls._stock_forward = staticmethod(own.forward)
+
+    def __getattr__(self, name: str) -> Any:
+        value = super().__getattr__(name)
+        if type(value) is PackedWeight and torch.jit.is_tracing():
+            _refuse_torchscript()
+        return value
+
+    def _may_skip_stock_forward(self, weight: Any, x: Any) -> bool:
+        """Tracers and patched code get the stock forward, in which the weight reads as its values."""
+        if type(weight) is not PackedWeight or torch.compiler.is_compiling() or not isinstance(x, Tensor):
+            return False
+        return self.stock_class.forward is self._stock_forward and F.linear is torch._C._nn.linear
 
     def _apply(self, fn: Conversion, recurse: bool = True) -> Any:
         weight = self._parameters.get("weight")
@@ -54,32 +81,32 @@ class PackedModule(HasMatrix, nn.Module):
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
         _, missing, _, errors = rest
-        if (weight := packed_weight(self)) is None:
-            return super()._load_from_state_dict(state, prefix, metadata, *rest)
         given = {name: state[prefix + name] for name in ENTRY_NAMES if prefix + name in state}
         others = {key: value for key, value in state.items() if key.removeprefix(prefix) not in ENTRY_NAMES}
         super()._load_from_state_dict(others, prefix, metadata, *rest)
         if "weight" in given:
             missing[:] = [key for key in missing if key != f"{prefix}weight"]
             try:
-                self._load_weight(weight, given, metadata.get("assign_to_params_buffers", False))
+                self._load_weight(given, metadata.get("assign_to_params_buffers", False))
             except ValueError as error:
                 errors.append(f"Cannot load {prefix}weight: {error}.")
 
-    def _load_weight(self, weight: PackedWeight, given: dict[str, Tensor], assign: bool) -> None:
-        value = given["weight"]
+    def _load_weight(self, given: dict[str, Tensor], assign: bool) -> None:
+        value, weight = given["weight"], self.weight
+        is_packed = type(weight) is PackedWeight
         if not isinstance(value, Tensor):
             raise ValueError(f"it is a {type(value).__name__}, not a tensor")
-        if holds_bytes(given, weight.matrix):
-            value = PackedWeight.of(matrix_in(given, weight.matrix), weight.dtype, weight.transposed)
+        if holds_bytes(given, weight):
+            matrix = matrix_in(given, matrix_shape(self), weight.matrix if is_packed else None)
+            value = PackedWeight.of(matrix, weight.dtype, isinstance(self, Conv1D))
         elif value.shape != weight.shape:
             raise ValueError(f"it has shape {tuple(value.shape)}, and the module needs {tuple(weight.shape)}")
-        if not assign:
-            weight.data = value.to(weight.device, weight.dtype, copy=True)
-        elif weight.is_meta or value.is_meta:
-            self.weight = nn.Parameter(value, requires_grad=False)
+        if assign and (weight.is_meta or value.is_meta or not is_packed):
+            self.weight = nn.Parameter(value, requires_grad=weight.requires_grad)
+        elif is_packed:
+            weight.data = value if assign else value.to(weight.device, weight.dtype, copy=True)
         else:
-            weight.data = value
+            weight.data.copy_(value)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         from .convert import empty_module  # It builds the classes that derive from this one.
@@ -88,16 +115,23 @@ class PackedModule(HasMatrix, nn.Module):
 
     def __prepare_scriptable__(self) -> nn.Module:
         if packed_weight(self) is not None:
-            refuse_torchscript()
+            _refuse_torchscript()
         return self
 
     def extra_repr(self) -> str:
-        stock = super().extra_repr()
-        return stock if packed_weight(self) is None else f"{stock}, format={self.format_name}"
+        format = "" if packed_weight(self) is None else f"format={self.format_name}"
+        return ", ".join(filter(None, (super().extra_repr(), format)))
+
+
+def _refuse_torchscript() -> None:
+    raise ValueError("TorchScript cannot hold packed weights. Trace or script ipex_lowbit.dequantize(model).")
 
 
 def _as_bytes(model: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    for name, module in model.named_modules(remove_duplicate=False) if not prefix else ():
+    # An adapter is loaded onto models of any format, and offloading assigns the entries to the parameters.
+    if prefix or hasattr(model, "peft_config") or is_taking_state_to_offload():
+        return
+    for name, module in model.named_modules(remove_duplicate=False):
         start = f"{name}." if name else ""
         weight = state.get(f"{start}weight")
         if isinstance(module, PackedModule) and type(weight) is PackedWeight and not isinstance(weight, nn.Parameter):
@@ -114,12 +148,3 @@ def set_bytes_in_state_dict(model: nn.Module, wanted: bool) -> None:
         del model._state_dict_hooks[key]
     if wanted:
         model.register_state_dict_post_hook(_as_bytes)
-
-
-def plain_call(weight: Any, x: Any) -> bool:
-    """Whether a module may go straight to the back end. Tracers get the stock forward, and see the weight's values."""
-    if type(weight) is not PackedWeight or torch.compiler.is_compiling():
-        return False
-    if torch.jit.is_tracing():
-        refuse_torchscript()
-    return isinstance(x, Tensor)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ..backends import cpu
 from .bound import Bound, bound_function
+from .stock_code import is_patched
 
 
 def _cuts_patches(module: nn.Module) -> bool:
@@ -24,7 +25,13 @@ def _embed_patches(conv: Any, images: Tensor) -> Tensor:
         images.ndim == 4 and images.shape[1] == conv.in_channels and images.shape[2] >= high and images.shape[3] >= wide
     )
     trains = torch.is_grad_enabled() and (images.requires_grad or any(each.requires_grad for each in conv.parameters()))
-    if trains or not fits or not cpu.serves(images) or not cpu.serves(conv.weight):
+    if (
+        trains
+        or not fits
+        or is_patched(nn.Conv2d.forward, nn.Conv2d.__module__)
+        or not cpu.serves(images)
+        or not cpu.serves(conv.weight)
+    ):
         return nn.Conv2d.forward(conv, images)
     patches = images.unfold(2, high, high).unfold(3, wide, wide).permute(0, 2, 3, 1, 4, 5).flatten(3)
     # Channels last: the tower's own flatten and transpose then copy nothing.

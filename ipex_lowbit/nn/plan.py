@@ -32,7 +32,7 @@ def _check_linear(linear: Any) -> None:
     if "weight" not in linear._parameters:
         raise Unsupported("a projection's weight is computed on the fly")
     weight = linear.weight
-    if (type(weight) is PackedWeight and not weight.transposed) != (type(linear) is LowBitLinear):
+    if type(weight) is PackedWeight and (weight.transposed or type(linear) is not LowBitLinear):
         raise Unsupported("a projection's weight was replaced: call optimize_model again")
     if weight.shape != (linear.out_features, linear.in_features):
         raise Unsupported("a projection's weight does not have its shape")
@@ -47,7 +47,7 @@ class Plan:
             _check_linear(linear)
         if reason := watch.replaced_forward():
             raise Unsupported(reason)
-        self.watch, self.runner = watch, backends.block_runner(block)
+        self.watch, self.runner = watch, backends.block_runner(block, watch.memory_stayed)
         self.has_dropout = watch.layer_drops or bool(watch.dropping_parts)
 
         attention = block.attention.op

@@ -1,7 +1,7 @@
 """Tensors that can be read and not written: a write to a decoded copy of packed weights would be lost."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -34,17 +34,23 @@ class ReadOnly(Tensor):
     held: Tensor
 
     def __new__(cls, held: Tensor, requires_grad: bool = False) -> Any:
-        tensor = cls.without_memory(held.shape, held.stride(), held.dtype, held.device)
-        tensor.held = held
-        return tensor
+        return cls.around(held)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 
     @classmethod
-    def without_memory(cls, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    def around(cls, held: Tensor) -> Any:
+        """It shares the memory of `held`, so that code which goes around torch's dispatcher finds some."""
         with torch.inference_mode(False):  # A view of an ordinary tensor cannot be an inference tensor.
-            return Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
+            if type(held) is Tensor:
+                tensor = Tensor._make_subclass(cls, held)
+            else:  # A tracer's stand-in.
+                tensor = Tensor._make_wrapper_subclass(
+                    cls, held.shape, held.stride(), dtype=held.dtype, device=held.device
+                )
+        tensor.held = held
+        return tensor
 
     def plain(self) -> Tensor:
         return self.held
@@ -57,27 +63,30 @@ class ReadOnly(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if func is aten._has_compatible_shallow_copy_type.default:
-            return all(isinstance(each, ReadOnly) for each in args) or _refuse_sharing()
+        if func is aten.detach_.default:
+            return args[0]
         if func._schema.is_mutable and (target := _written(func, args, kwargs)) is not None:
             # Distributed training and weight averaging copy a weight over itself.
             if writes_are_dropped() or (func is aten.copy_.default and target.holds(args[1])):
                 return target if func._schema.returns else None
-            raise ValueError(
-                f"Packed weights cannot be edited in place ({func.overloadpacket.__name__}). Edit the float model, or "
-                "ipex_lowbit.dequantize(model). To merge an adapter, call dequantize(peft_model).merge_and_unload()."
-            )
+            raise _refusal(func.overloadpacket.__name__)
         if (result := func.decompose(*args, **kwargs)) is not NotImplemented:  # Inference mode leaves this to us.
             return result
         return cls.read(func, args, kwargs)
 
     @classmethod
     def read(cls, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        args, kwargs = tree_map_only(ReadOnly, lambda tensor: tensor.plain(), (args, kwargs))
-        result = func(*args, **kwargs)
+        with torch.inference_mode(False) if func.is_view else nullcontext():
+            args, kwargs = tree_map_only(ReadOnly, lambda tensor: tensor.plain(), (args, kwargs))
+            result = func(*args, **kwargs)
         return tree_map_only(Tensor, ReadOnly, result) if func.is_view else result
 
-    # What follows goes around torch's dispatcher, and would find no memory.
+    # What follows goes around torch's dispatcher.
+
+    def apply_(self, *args: Any, **kwargs: Any) -> Tensor:
+        raise _refusal("by a function")
+
+    map_ = map2_ = apply_
 
     def numpy(self, *, force: bool = False) -> Any:
         array = self.plain().numpy(force=force)
@@ -86,12 +95,6 @@ class ReadOnly(Tensor):
 
     def tolist(self) -> Any:
         return self.plain().tolist()
-
-    def data_ptr(self) -> int:
-        return self.held.data_ptr()
-
-    def untyped_storage(self) -> Any:
-        return self.held.untyped_storage()
 
     def __dlpack__(self, **options: Any) -> Any:
         return self.plain().clone().__dlpack__(**options)
@@ -113,13 +116,16 @@ class ReadOnly(Tensor):
         return ReadOnly(tensors["held"])
 
 
+def _refusal(how: str) -> ValueError:
+    return ValueError(
+        f"Packed weights cannot be edited in place ({how}). Edit the float model, or ipex_lowbit.dequantize(model). "
+        "To merge an adapter, call dequantize(peft_model).merge_and_unload()."
+    )
+
+
 def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> ReadOnly | None:
     """The first read-only tensor that an operator would write to."""
     declared = func._schema.arguments
     given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
     outputs = [given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write]
     return next((each for each in tree_leaves(outputs) if isinstance(each, ReadOnly)), None)
-
-
-def _refuse_sharing() -> bool:
-    raise ValueError("A packed weight has no float memory that `.data =` could share. Assign its clone().")

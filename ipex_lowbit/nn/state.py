@@ -3,8 +3,8 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from ..formats import FORMATS
 from .matrix import W8A8_SCALES, PackedMatrix
@@ -13,6 +13,8 @@ from .weight import PackedWeight
 
 FORMAT_KEY = "weight_format"
 ENTRY_NAMES = ("weight", FORMAT_KEY, *W8A8_SCALES)
+_QUESTIONS = (aten.is_pinned.default, aten.equal.default, aten.allclose.default, aten.eq.Tensor, aten.ne.Tensor)
+_END = b"\xff"  # It follows a format's name, and does not survive the sums and casts that would spoil the weight.
 _CASTS = (Tensor.to, Tensor.type, Tensor.type_as, Tensor.float, Tensor.half, Tensor.bfloat16, Tensor.double)
 
 
@@ -35,6 +37,8 @@ class PackedBytes(ReadOnly):
                 probe = func(args[0].held.new_empty(0), *args[1:], **kwargs)
                 if isinstance(probe, Tensor) and probe.is_floating_point():
                     return args[0].weight.to(probe.device, probe.dtype)
+            if func in (F.linear, F.embedding):  # `torch.func.functional_call` puts entries in the weights' place.
+                args = [each.weight if isinstance(each, cls) else each for each in args]
             return func(*args, **kwargs)
 
     @classmethod
@@ -43,22 +47,17 @@ class PackedBytes(ReadOnly):
             return cls.of(args[0].weight)
         if func is aten._to_copy.default and kwargs.get("dtype") in (None, torch.uint8):
             return cls.of(args[0].weight.to(kwargs.get("device") or args[0].device))
-        _refuse_floats((args, kwargs))
-        return _refuse_floats(super().read(func, args, kwargs))
-
-
-def _refuse_floats(values: Any) -> Any:
-    if any(isinstance(each, Tensor) and each.is_floating_point() for each in tree_leaves(values)):
+        if func.is_view or func in _QUESTIONS:
+            return super().read(func, args, kwargs)
         raise ValueError(
-            "This entry of a state dict holds packed bytes, which are not the weight's values. Call its float(), or "
-            "take the state dict of ipex_lowbit.dequantize(model)."
+            f"This entry of a state dict holds packed bytes, and {func.overloadpacket.__name__} would take them for "
+            "the weight's values. Call its float(), or take the state dict of ipex_lowbit.dequantize(model)."
         )
-    return values
 
 
 def entries(weight: PackedWeight) -> dict[str, Tensor]:
     """By their names within the module."""
-    name = torch.tensor(list(weight.matrix.format.name.encode()), dtype=torch.uint8, device="cpu")
+    name = torch.tensor(list(weight.matrix.format.name.encode() + _END), dtype=torch.uint8, device="cpu")
     scales = {key: scale.clone() for key, scale in weight.matrix.scales.items()}
     return {"weight": PackedBytes.of(weight), FORMAT_KEY: name, **scales}
 
@@ -72,45 +71,46 @@ def _whole_bytes(tensor: Tensor) -> Tensor:
     return exact
 
 
-def holds_bytes(given: dict[str, Tensor], current: PackedMatrix) -> bool:
-    """Whether a module's entries are a packed weight, and not float values."""
+def holds_bytes(given: dict[str, Tensor], weight: Tensor) -> bool:
+    """Whether a module's entries are a packed form of `weight`, and not float values."""
     value = given["weight"]
     if isinstance(value, PackedWeight) or not value.is_floating_point():
         return True
-    return FORMAT_KEY in given and value.shape == current.format.shape(current.rows, current.cols)
+    return FORMAT_KEY in given and value.shape != weight.shape
 
 
-def matrix_in(given: dict[str, Tensor], current: PackedMatrix) -> PackedMatrix:
-    """The matrix that a module's `entries` hold. It must have the format and the shape of `current`."""
-    value, format = given["weight"], current.format
+def matrix_in(given: dict[str, Tensor], shape: tuple[int, int], current: PackedMatrix | None) -> PackedMatrix:
+    """The matrix of that shape which a module's `entries` hold. It must have the format of `current`."""
+    value = given["weight"]
     if isinstance(value, PackedBytes | PackedWeight):
-        known = (value.weight if isinstance(value, PackedBytes) else value).matrix
-        name, data, cols, scales = known.format.name, known.packed(), known.cols, known.scales
+        matrix = (value.weight if isinstance(value, PackedBytes) else value).matrix
     else:
-        data, cols = _whole_bytes(value), current.cols
-        scales = {key: given[key].float() for key in current.scales if key in given}
-        if FORMAT_KEY in given:
-            name = bytes(_whole_bytes(given[FORMAT_KEY]).flatten().tolist()).decode(errors="replace")
-        else:
-            name = _only_possible_format(data, current)
-    if name != format.name:
-        raise ValueError(f"it is in the format {name}, and the module is {format}")
-    if cols != current.cols or data.shape != format.shape(current.rows, cols):
-        raise ValueError(f"its shape does not fit a {format} matrix of {current.rows} by {current.cols}")
-    for key, scale in current.scales.items():
-        if key not in scales or scales[key].shape != scale.shape:
-            raise ValueError(f"its {key} is missing or misshapen")
-    if isinstance(value, PackedBytes | PackedWeight):
-        return known
-    with torch.inference_mode(False):
-        return PackedMatrix(format, cols, data.clone(), {key: scale.clone() for key, scale in scales.items()})
+        matrix = _from_plain_tensors(given, shape, current)
+    if current is not None and matrix.format is not current.format:
+        raise ValueError(f"it is in the format {matrix.format}, and the module is {current.format}")
+    if (matrix.rows, matrix.cols) != shape:
+        raise ValueError(f"it is a matrix of {matrix.rows} by {matrix.cols}, and the module needs {shape}")
+    return matrix
 
 
-def _only_possible_format(data: Tensor, current: PackedMatrix) -> str:
-    names = [name for name, each in FORMATS.items() if each.shape(current.rows, current.cols) == data.shape]
-    if len(names) > 1 and (current.data.is_meta or not torch.equal(data.to(current.device), current.packed())):
+def _from_plain_tensors(given: dict[str, Tensor], shape: tuple[int, int], current: PackedMatrix | None) -> PackedMatrix:
+    data = _whole_bytes(given["weight"])
+    formats = [each for each in FORMATS.values() if each.shape(*shape) == data.shape]
+    if FORMAT_KEY in given:
+        name = bytes(_whole_bytes(given[FORMAT_KEY]).flatten().tolist())
+        formats = [each for each in formats if each.name.encode() + _END == name]
+    elif current is not None and not current.data.is_meta and torch.equal(data.to(current.device), current.packed()):
+        formats = [current.format]
+    if not formats:
+        raise ValueError(f"its bytes, of shape {tuple(data.shape)}, and its {FORMAT_KEY} are no matrix of {shape}")
+    if len(formats) > 1:
         raise ValueError(
-            f"its bytes come without their {FORMAT_KEY}, and could be {' or '.join(names)}. Open a checkpoint with "
-            "load_low_bit; or, if the formats are this model's, load `model.state_dict() | state`"
+            f"its bytes come without their {FORMAT_KEY}, and could be {' or '.join(map(str, formats))}. Open a "
+            "checkpoint with load_low_bit; or, if the formats are this model's, load `model.state_dict() | state`"
         )
-    return names[0] if len(names) == 1 else current.format.name
+    sizes = dict(zip(W8A8_SCALES, (shape[1], 1), strict=True)) if formats[0].name == "w8a8" else {}
+    for key, size in sizes.items():
+        if key not in given or given[key].shape != (size,):
+            raise ValueError(f"its {key} is missing or misshapen")
+    with torch.inference_mode(False):
+        return PackedMatrix(formats[0], shape[1], data.clone(), {key: given[key].float().clone() for key in sizes})

@@ -9,7 +9,12 @@ from torch import nn
 
 from ..hf import internals
 
-_LIBRARIES = ("builtins", "torch", "transformers", "kernels", "ipex_lowbit")
+_LIBRARIES = ("builtins", "torch", "transformers", "kernels")
+
+
+def stock_class(module: nn.Module) -> type:
+    """The class that a module had before it was packed."""
+    return vars(type(module)).get("stock_class", type(module))
 
 
 def code_objects(code: CodeType) -> Iterator[CodeType]:
@@ -28,6 +33,10 @@ def _home(function: Any) -> str:
 
 def _with_wrappers(function: Any) -> list[Any]:
     chain = [function]
+    if isinstance(function, nn.Module) and _home(type(function).forward).startswith("kernels."):
+        # Where the kernels package is installed, transformers turns functions such as RoPE into modules.
+        held = inspect.getclosurevars(type(function).forward).nonlocals.values()
+        chain += filter(inspect.isfunction, held)
     while isinstance(chain[-1], FunctionType) and hasattr(chain[-1], "__wrapped__") and len(chain) < 100:
         chain.append(chain[-1].__wrapped__)
     return chain
@@ -47,12 +56,16 @@ class StockCode:
         self.entries: dict[tuple[int, str], dict[str, Any]] = {}  # The namespace for each (id of it, name).
         self.patches: dict[type, str] = {}  # For each class, the first thing in its reach that has been replaced.
         self.argument_names: set[str] = set()  # All that the code could take from its keyword arguments.
-        for kind in dict.fromkeys(map(type, modules)):
+        for kind in dict.fromkeys(map(stock_class, modules)):
             self._kind, self._seen = kind, set[Any]()
             self.attributes[kind, "__call__"] = None
             if _home(kind.__call__).partition(".")[0] not in _LIBRARIES:
                 self._visit_method("__call__")
             self._visit_method("forward")
+        for kind in {type(each) for each in modules if type(each) is not stock_class(each)}:
+            self.attributes[kind, "forward"] = None
+            if "forward" in vars(kind) and is_patched(kind.forward, kind.__module__):
+                self.patches.setdefault(kind.stock_class, f"{kind.__name__}.forward")
 
     def _visit_method(self, name: str) -> None:
         owner = next((base for base in self._kind.__mro__ if name in vars(base)), nn.Module)
@@ -67,7 +80,7 @@ class StockCode:
         if not isinstance(function, FunctionType) or function in self._seen or _home(function) != module_name:
             return
         self._seen.add(function)
-        if module_name.startswith("ipex_lowbit.") or module_name == "torch.nn.functional":
+        if module_name == "torch.nn.functional":
             return
         for code in code_objects(function.__code__):
             self.argument_names.update(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])

@@ -22,7 +22,7 @@ class Stretch:
     def remember(self, plan: Plan, call: LayerCall, arguments: dict[str, Any]) -> None:
         runner, cache = plan.runner, arguments.get("cache")
         if isinstance(runner, NativeBlock) and cache is not None and Repeat.serves(call):
-            self._last[plan] = (cache, arguments.get("is_causal"), Repeat(runner.run, runner.struct, call))
+            self._last[plan] = (cache, arguments.get("is_causal"), Repeat(runner.run, call))
 
     def repeat(self, plan: Plan, x: Any, arguments: dict[str, Any]) -> Tensor | None:
         if (last := self._last.get(plan)) is None or arguments.get("attention_mask") is not None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..errors import Unsupported
 from ..hf import internals
 from ..models.probes import identify_activation, identify_norm
-from .stock_code import StockCode
+from .stock_code import StockCode, stock_class
 from .weight import PackedWeight
 
 GLOBAL_HOOKS: list[Any] = [
@@ -73,14 +73,15 @@ class Watch:
         # Only native code keeps addresses. The aliases stop an address from being reused while it is compared.
         self.addressed = [tensor for tensor in self.tensors if tensor.is_cpu and type(tensor) in (Tensor, nn.Parameter)]
         self.aliases = [tensor.detach() for tensor in self.addressed]
-        self.layout = self._layout()
+        self.addresses, self.strides = (list(map(each, self.addressed)) for each in (Tensor.data_ptr, Tensor.stride))
         self.hooks = GLOBAL_HOOKS + [
             table for part in self.parts.values() for table in (part._forward_hooks, part._forward_pre_hooks)
         ]
         self.layer_drops, self.dropping_parts = _drops(layer), list(filter(_drops, self.parts.values()))
 
-    def _layout(self) -> list[Any]:
-        return [*map(Tensor.data_ptr, self.addressed), *map(Tensor.stride, self.addressed)]
+    def memory_stayed(self) -> bool:
+        """`share_memory_` frees a tensor's memory under any alias, and another thread may call it at any time."""
+        return list(map(Tensor.data_ptr, self.addressed)) == self.addresses
 
     def unchanged(self, layer: nn.Module) -> bool:
         try:
@@ -90,7 +91,8 @@ class Watch:
                 and type(layer) is self.kind
                 and all(map(is_, map(layer.__dict__.get, self.own_names), self.own_values))
                 and self.configs == self.config_copies
-                and self.layout == self._layout()
+                and self.memory_stayed()
+                and list(map(Tensor.stride, self.addressed)) == self.strides
             )
         except (RuntimeError, ValueError):  # A config holds an array that was replaced.
             return False
@@ -106,7 +108,7 @@ class Watch:
             if attention not in (None, "eager", "sdpa"):
                 return f"the attention implementation is {attention}"
             # Norms and activations are judged by what they compute, whoever wrote them.
-            if (patch := self.code.patches.get(type(part))) and not _passes_a_probe(part):
+            if (patch := self.code.patches.get(stock_class(part))) and not _passes_a_probe(part):
                 return f"{patch} is patched"
         return None
 

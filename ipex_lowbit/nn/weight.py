@@ -1,7 +1,6 @@
 """The `weight` of a packed module: to all other code, a float matrix that cannot be edited in place."""
 
 import copy
-import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -35,9 +34,10 @@ class PackedWeight(ReadOnly):
 
     @classmethod
     def of(cls, matrix: PackedMatrix, dtype: torch.dtype, transposed: bool = False) -> "PackedWeight":
-        # Strides of zero tell code that works on addresses to ask for a contiguous copy, which holds the values.
+        # Its own memory is one NaN. Strides of zero have savers ask for a contiguous copy, which holds the values.
         shape = (matrix.cols, matrix.rows) if transposed else (matrix.rows, matrix.cols)
-        weight = cls.without_memory(shape, (0, 0), dtype, matrix.device)
+        with torch.inference_mode(False):
+            weight = cls.around(matrix.data.new_full((), torch.nan, dtype=dtype).expand(shape))
         weight.matrix, weight.transposed = matrix, transposed
         return weight
 
@@ -85,8 +85,8 @@ class PackedWeight(ReadOnly):
             Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
         elif not isinstance(value, Tensor) or value.dtype not in _FLOATS:
             raise ValueError(f"A weight takes floats, not {getattr(value, 'dtype', type(value).__name__)}.")
-        elif self.holds(value) and value.device == self.device:
-            self.data = self.to(value.dtype)
+        elif self.holds(value):
+            self.data = self.to(value.device, value.dtype)
         else:
             self._become_float(value.clone() if isinstance(value, ReadOnly) else value)
 
@@ -113,10 +113,10 @@ class PackedWeight(ReadOnly):
     def nbytes(self) -> int:  # type: ignore[override]
         return self.matrix.nbytes
 
-    @functools.cached_property
-    def held(self) -> Tensor:  # type: ignore[override]
-        """What its address leads to. accelerate tells tied weights from others by their addresses."""
-        return torch.full((), torch.nan, dtype=self.dtype, device=self.device)
+    def untyped_storage(self) -> Any:
+        """Savers look here for tensors that share memory. An empty one at an address of its own shares none."""
+        storage = self.held.untyped_storage()
+        return storage if storage.device.type == "meta" else storage[:0]
 
     def share_memory_(self) -> Tensor:
         if self.is_cpu and not self.is_shared():
@@ -164,10 +164,6 @@ class PackedWeight(ReadOnly):
         )
 
 
-def refuse_torchscript() -> None:
-    raise ValueError("TorchScript cannot hold packed weights. Trace or script ipex_lowbit.dequantize(model).")
-
-
 def _unpickle(
     name: str, cols: int, data: Tensor, scales: Any, tie: Any, dtype: torch.dtype, transposed: bool, is_parameter: bool
 ) -> Tensor:
@@ -177,7 +173,17 @@ def _unpickle(
     return nn.Parameter(weight, False) if is_parameter else weight
 
 
+def _may_share_memory(tensor: Tensor, source: Tensor) -> bool:
+    """torch asks this for `tensor.data = source`, which is the one copy that a subclass is never told of."""
+    if isinstance(source, PackedWeight) and not isinstance(tensor, PackedWeight):
+        raise ValueError("A packed weight has no float memory that `.data =` could share. Assign its clone().")
+    return aten._has_compatible_shallow_copy_type.default.decompose(tensor, source)
+
+
 torch.serialization.add_safe_globals([_unpickle])
+# The key is one that only calls with a tensor subclass or under a dispatch mode reach.
+_library = torch.library.Library("aten", "IMPL")
+_library.impl("_has_compatible_shallow_copy_type", _may_share_memory, "PythonTLSSnapshot")
 
 
 def _alias(weight: PackedWeight, flip: bool = False) -> Tensor:

@@ -1,6 +1,6 @@
 """A block as one native call."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -16,20 +16,25 @@ from .linear import linear
 class NativeBlock(TorchBlock):
     """Runs on the memory of the block's own tensors, so that a change of their values shows at once."""
 
-    def __init__(self, block: Block) -> None:
+    def __init__(self, block: Block, memory_stayed: Callable[[], bool] = lambda: True) -> None:
         super().__init__(block)
         core = library.core()
         assert core is not None
-        self.run, self.struct = core.block, structs.block(block)
+        self.function, self.struct, self.memory_stayed = core.block, structs.block(block), memory_stayed
 
     def project(self, linears: Sequence[nn.Module], x: Tensor) -> Tensor:
         return torch.cat([linear(each, x) for each in linears], -1)
+
+    def run(self, arguments: bytes) -> None:
+        abi.run_block(self.function, self.struct, arguments)
+        if not self.memory_stayed():
+            raise Unsupported("its weights moved during the call")
 
     def __call__(self, call: LayerCall) -> Tensor:
         if torch._C._get_tracing_state():
             raise Unsupported("the model is being traced")
         arguments, y = structs.call(call)
-        abi.run_block(self.run, self.struct, arguments)
+        self.run(arguments)
         if call.cache is not None:
             call.cache.commit(call.new_keys)
         return y

@@ -22,10 +22,10 @@ def _kind(tensor: Any) -> tuple[Any, ...] | None:
 class Repeat:
     """A checked call on one unmasked token, for the tokens after it. It gives None for any call that differs."""
 
-    def __init__(self, run: Callable[..., int], struct: bytes, call: LayerCall) -> None:
+    def __init__(self, run: Callable[[bytes], None], call: LayerCall) -> None:
         cache = call.cache
         assert cache is not None and cache.codec is not None and call.rotary is not None
-        self.run, self.struct, self.cache, self.causal = run, struct, cache, call.causal
+        self.run, self.cache, self.causal = run, cache, call.causal
         self.kind, self.rotary_kind = _kind(call.x), tuple(map(_kind, call.rotary))
         self.batch, self.dtype = len(call.x), abi.DTYPES[call.x.dtype]
         rope_batch, _, rotary_dim = call.rotary[0].shape
@@ -61,6 +61,6 @@ class Repeat:
             keys + first * key_bytes, values + first * value_bytes, self.format, cache.capacity, past,
             *self.wide_fields,
         )  # fmt: skip
-        abi.run_block(self.run, self.struct, arguments)
+        self.run(arguments)
         cache.commit(1)
         return y

@@ -8,7 +8,7 @@ import struct
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...errors import Unsupported
 from ...formats import Format
@@ -79,7 +79,7 @@ def packed_matrix(
 def linear(module: Any, shape: tuple[int, int] | None = None) -> Struct:
     """The module's matrix, which must have `shape` if that is given."""
     shape = shape or (module.out_features, module.in_features)
-    if type(module) is nn.Linear:
+    if getattr(module, "format", None) is None:
         return dense_matrix(module.weight, module.bias, shape)
     format = module.format
     scales = (module.input_scale, module.static_scale) if format.name == "w8a8" else None

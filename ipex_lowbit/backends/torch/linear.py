@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...formats import Format
 from ...formats.search import inverse
@@ -19,7 +19,7 @@ def round_tokens(x: Tensor, input_scale: Tensor, static_scale: Tensor) -> tuple[
 
 
 def _weight_parts(linear: Any) -> Iterator[Tensor]:
-    if type(linear) is nn.Linear:
+    if not hasattr(linear, "format"):
         yield linear.weight
     else:
         yield from linear.format.dequantize_in_parts(linear.packed(), linear.in_features)

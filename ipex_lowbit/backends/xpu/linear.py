@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...formats import PANEL, Format
+from .. import trust
 from ..torch import linear as reference
 from ..trust import sample, trusted
 from .device import kernels, why_no_triton
 from .onednn import Int4Matrix, Int8Matrix
-from .resident import Matrix, Resident, lock, shared_resident
+from .resident import Matrix, Resident, shared_resident
 
 _GEMV_TOKENS = 8
 
@@ -84,9 +85,9 @@ def _mergeable(linears: Sequence[Any]) -> bool:
 
 def settle(linears: Sequence[Any]) -> Resident | None:
     """Repacks linears that read one input into one matrix, if they have a fast path."""
-    if type(linears[0]) is nn.Linear or not _mergeable(linears):
+    if not hasattr(linears[0], "format") or not _mergeable(linears):
         return None
-    with lock:
+    with trust.lock:
         if resident := shared_resident(linears):
             return resident
         layout = layout_for(linears[0].format, linears[0].matrix.device)
@@ -96,12 +97,12 @@ def settle(linears: Sequence[Any]) -> Resident | None:
 def project(linears: Sequence[Any], x: Tensor) -> Tensor:
     if not _mergeable(linears):
         return torch.cat([project((linear,), x) for linear in linears], -1)
-    if type(linears[0]) is nn.Linear:
+    if not hasattr(linears[0], "format"):
         weight, bias = linears[0].weight, linears[0].bias
         return F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
     if not x.numel():
         return x.new_empty(*x.shape[:-1], sum(linear.out_features for linear in linears))
-    with lock:  # Another thread may be saving the model, which restores the stored layout.
+    with trust.lock:  # Another thread may be saving the model, which restores the stored layout.
         resident = settle(linears)
         if resident is None:
             return reference.project(linears, x)
@@ -138,7 +139,7 @@ def _stored_rows(module: Any, ids: Tensor) -> Tensor:
 
 def embedding(module: Any, ids: Tensor) -> Tensor:
     """An embedding that is tied to a head is read from the head's layout."""
-    with lock:
+    with trust.lock:
         resident = shared_resident((module,))
         if resident is None:
             return _stored_rows(module, ids)

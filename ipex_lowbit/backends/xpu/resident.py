@@ -5,7 +5,6 @@ leaving each packed matrix a view of its own rows. Whatever needs the stored lay
 one copy at a time, and the way back loses nothing.
 """
 
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -15,8 +14,7 @@ from torch import Tensor
 
 from ...formats import PANEL, Format
 from ...formats.base import ceil_div
-
-lock = threading.RLock()
+from .. import trust
 
 
 class Matrix(ABC):
@@ -53,7 +51,7 @@ class Resident:
 
     def release(self, member: Any) -> Tensor:
         """Gives a member its stored layout back."""
-        with lock, torch.inference_mode(False), torch.no_grad():
+        with trust.lock, torch.inference_mode(False), torch.no_grad():
             if member.resident is self:
                 panels = self.matrix.panels(self.spans[member.place])
                 member.data, member.resident = member.format.from_panels(panels, member.rows, member.cols), None
