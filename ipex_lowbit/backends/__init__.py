@@ -1,6 +1,6 @@
 """Runs linears and blocks wherever their weights are. Back ends know no architecture."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch as _torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from ..formats import Format
 from ..models import Block
 from . import cpu, trust, xpu
+from .call import FloatTensor
 from .torch import linear as reference
 from .torch.block import TorchBlock
 
@@ -35,7 +36,7 @@ def notes_for(device: _torch.device) -> list[str]:
 
 
 def _check_device(operand: "Operand", x: Tensor) -> None:
-    if x.device != operand.matrix.device:
+    if x.device != operand.held.data.device:
         raise RuntimeError(f"The input is on {x.device}, but the packed weight is on {operand.matrix.device}.")
 
 
@@ -69,9 +70,8 @@ def quantize(format: Format, weights: Tensor, importance: Tensor | None = None) 
     return packed.to(weights.device)
 
 
-def block_runner(block: Block, memory_stayed: Callable[[], bool]) -> TorchBlock:
-    """`memory_stayed` tells whether the block's float tensors are still where they were."""
+def block_runner(block: Block, floats: Sequence[FloatTensor]) -> TorchBlock:
     weight: Any = block.attention.op.out.weight
     if weight.is_cpu and cpu.core():
-        return cpu.NativeBlock(block, memory_stayed)
+        return cpu.NativeBlock(block, floats)
     return xpu.DeviceBlock(block) if xpu.serves(weight.device) else TorchBlock(block)

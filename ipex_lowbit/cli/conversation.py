@@ -94,7 +94,8 @@ class Conversation:
         if cached:  # The images are in the cache.
             inputs = {name: value for name, value in inputs.items() if name in _PER_TOKEN} | {"cache": self.cache}
         streamer, start = _TimingStreamer(tokenizer_of(self.processor)), time.perf_counter()
-        output = self.model.generate(**inputs, **self.options, streamer=streamer, return_dict_in_generate=True)
+        with torch.inference_mode():
+            output = self.model.generate(**inputs, **self.options, streamer=streamer, return_dict_in_generate=True)
         sequence, decoder_only = output.sequences[0].cpu(), not self.model.config.is_encoder_decoder
         answer = sequence[len(ids) if decoder_only else 1 :]
         self.messages.append(

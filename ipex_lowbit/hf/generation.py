@@ -11,12 +11,23 @@ from transformers import LogitsProcessor, LogitsProcessorList
 from ..nn.stretch import repeating_calls
 from .internals import PROCESSOR_FACTORY, has_stock_loop
 
+_CALLBACKS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "custom_generate")
 # These treat all tokens alike, so they give the same result on the top k alone.
 _ORDER_FREE = tuple(
     getattr(transformers, f"{name}LogitsWarper") for name in ("TopP", "MinP", "Typical", "Epsilon", "Eta")
 )
 _TOKENS_PER_CANDIDATE = 64  # With a smaller vocabulary than this times k, stock sampling costs little.
 _plain_loop: ContextVar[bool] = ContextVar("plain_loop", default=False)
+
+
+def _has_callbacks(arguments: dict[str, Any]) -> bool:
+    """Whether code of the caller's runs between tokens, where it could change the model."""
+    streamer = arguments.get("streamer")
+    packages = {kind.__module__.partition(".")[0] for kind in type(streamer).__mro__}
+    is_foreign = not packages <= {"builtins", "abc", "transformers", "ipex_lowbit"} or "put" in getattr(
+        streamer, "__dict__", ()
+    )
+    return is_foreign or any(arguments.get(name) for name in _CALLBACKS)
 
 
 def generate(model: Any, *args: Any, lookahead: int | None = None, **kwargs: Any) -> Any:
@@ -33,7 +44,7 @@ def generate(model: Any, *args: Any, lookahead: int | None = None, **kwargs: Any
     )
     token = _plain_loop.set(not by_position and not other_loop and has_stock_loop(model))
     try:
-        with repeating_calls():
+        with repeating_calls(model, has_callbacks=by_position or _has_callbacks(kwargs)):
             return type(model).generate(model, *args, **kwargs)
     finally:
         _plain_loop.reset(token)

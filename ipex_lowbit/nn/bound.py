@@ -8,6 +8,7 @@ from torch import nn
 
 
 class _Released(NamedTuple):
+    kind: type
     function: Callable[..., Any]
 
 
@@ -28,7 +29,7 @@ class Bound:
     def _release(self, reference: Any) -> None:
         for name, value in list(self._attributes.items()):
             if isinstance(value, Bound) and value._attributes is self._attributes:
-                self._attributes[name] = _Released(value.function)
+                self._attributes[name] = _Released(type(value), value.function)
 
     @property
     def module(self) -> nn.Module:
@@ -38,7 +39,7 @@ class Bound:
             module.__dict__ = self._attributes
             for name, value in list(self._attributes.items()):
                 if isinstance(value, _Released):
-                    self._attributes[name] = Bound(value.function, module)
+                    self._attributes[name] = value.kind(value.function, module)
             self._module = lambda: module
         return module
 
@@ -47,11 +48,10 @@ class Bound:
         return next((name for name, value in self._attributes.items() if value is self), "method")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        module = self._module()
-        return self.function(self.module if module is None else module, *args, **kwargs)
+        return self.function(self.module, *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Bound, (self.function, self.module)
+        return type(self), (self.function, self.module)
 
 
 def bound_function(module: nn.Module, name: str) -> Any:

@@ -5,12 +5,15 @@ import inspect
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_leaves
+from torch.utils.hooks import RemovableHandle
 
+from ..backends.cpu.repeat import Passed
 from ..errors import FallbackWarning, Unsupported
 from ..kv.adopt import replace_empty_layer
 from ..kv.codecs import CODECS, default_codec
@@ -20,6 +23,16 @@ from .casts import Conversion
 from .plan import Plan
 from .stretch import STRETCH
 from .watch import Watch
+from .weight import PackedWeight
+
+_REPLACEMENTS = PackedWeight.replacements
+
+
+class NoPlan(NamedTuple):
+    """Why a layer cannot run fused, for as long as the watch sees no change."""
+
+    watch: Watch
+    reason: str
 
 
 class FusedForward:
@@ -30,28 +43,28 @@ class FusedForward:
         dtypes = (torch.float32, torch.float16, torch.bfloat16)
         self.codecs = {dtype: CODECS[kv_cache] if kv_cache else default_codec(dtype, keep_float32) for dtype in dtypes}
         self.fallbacks: Counter[str] = Counter()
-        self._planned: tuple[Watch, Plan | str] | None = None  # A plan, or the reason why there is none.
+        self._plan: Plan | NoPlan | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_planned": None}
+        return {**vars(self), "_plan": None}
 
     def plan(self, layer: nn.Module) -> Plan:
-        planned = self._planned
-        if planned is None or not planned[0].unchanged(layer):
-            self._planned = planned = None  # It holds the old tensors.
+        plan = self._plan
+        if plan is None or not plan.watch.unchanged(layer):
+            self._plan = plan = None  # It holds the old tensors.
             watch = Watch(layer)  # Made first, so that it sees what another thread changes during the planning.
             try:
-                planned = watch, Plan(layer, watch)
+                plan = Plan(layer, watch)
             except Unsupported as why:
-                planned = watch, str(why)
-            self._planned = planned
-        if isinstance(plan := planned[1], str):
-            raise Unsupported(plan)
+                plan = NoPlan(watch, str(why))
+            self._plan = plan
+        if isinstance(plan, NoPlan):
+            raise Unsupported(plan.reason)
         return plan
 
     def apply(self, layer: nn.Module, convert: Conversion, recurse: bool = True) -> nn.Module:
         """The layer's `_apply`: a plan would keep the old tensors alive after a move."""
-        self._planned = None
+        self._plan = None
         return type(layer)._apply(layer, convert, recurse)
 
     def __call__(self, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -72,17 +85,19 @@ class FusedForward:
         return type(layer).forward(layer, *args, **kwargs)
 
     def _run_fused(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-        plan = self.plan(layer)
+        replacements, plan, stretch = _REPLACEMENTS[0], self.plan(layer), STRETCH.get()
         watch, (x, arguments) = plan.watch, plan.arguments(args, kwargs)
         if torch.is_grad_enabled() and any(
             isinstance(each, Tensor) and each.requires_grad for each in tree_leaves((x, arguments, watch.tensors))
         ):
             raise Unsupported("gradients are required")
-        reason, stretch = watch.hooked() or plan.unread_argument(arguments), STRETCH.get()
+        reason = watch.hooked() or plan.unread_argument(arguments)
         if plan.has_dropout and watch.drops_out(layer):
             reason = "dropout is on: call model.eval()"
-        if stretch and not reason and (y := stretch.repeat(plan, x, arguments)) is not None:
-            return y
+        if stretch and not reason and (last := stretch.last.get(self)) and last[0] is plan:
+            stretch.last[self] = plan, replacements, last[2]
+            if (y := last[2](x, arguments, Passed())) is not None:  # Other code may have had the last layer's tensors.
+                return y
         if not isinstance(x, Tensor) or x.ndim != 3 or x.shape[2] != plan.width or not x.numel():
             raise Unsupported("the hidden states are empty or not [batch, tokens, width]")
         if (codec := self.codecs.get(x.dtype)) is None:
@@ -93,7 +108,7 @@ class FusedForward:
         call = plan.call(x, arguments, cache)
         y = plan.runner(call)
         if stretch:
-            stretch.remember(plan, call, arguments)
+            stretch.remember(self, plan, replacements, call, arguments)
         return y
 
     def _convert_cache(self, layer: nn.Module, x: Any, cache: Any) -> None:
@@ -109,6 +124,19 @@ class FusedForward:
             self.warned.add(reason)
             message = f"{type(layer).__name__} runs its stock forward, which is slower, because {reason}."
             warnings.warn(message, FallbackWarning, stacklevel=5)
+
+
+class _LayerForward(Bound):
+    """A fused layer's `forward`. It repeats the last token's call itself, if the layer needs no check for that."""
+
+    __slots__ = ()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling() and (stretch := STRETCH.get()) and (last := stretch.last.get(self.function)):
+            unchanged = last[1] == _REPLACEMENTS[0] and stretch.hooks_made == RemovableHandle.next_id
+            if unchanged and len(args) == 1 and (y := last[2](args[0], kwargs, stretch.passed)) is not None:
+                return y
+        return self.function(self.module, *args, **kwargs)
 
 
 def _forward_slot(layer: nn.Module) -> str:
@@ -144,7 +172,7 @@ def fuse(model: nn.Module, kv_cache: str | None, keep_float32: bool) -> None:
         forward = FusedForward(kv_cache, keep_float32, earlier.warned if earlier else warned)
         if earlier:
             forward.fallbacks = earlier.fallbacks
-        vars(layer).update({slot: Bound(forward, layer), "_apply": Bound(forward.apply, layer)})
+        vars(layer).update({slot: _LayerForward(forward, layer), "_apply": Bound(forward.apply, layer)})
         try:
             attention = describe(layer).attention.op
         except Unsupported:

@@ -34,6 +34,7 @@ class PackedMatrix:
                 "input_scale": data.new_ones(cols, dtype=torch.float32),
                 "static_scale": data.new_zeros(1, dtype=torch.float32),
             }
+        self.native: Any = None  # How the native core is told of it.
         self.resident: Any = None
         self.place = 0  # Among the members of the resident.
         self.tie: list[None] = []  # The same object in all matrices that stand for one weight on several devices.

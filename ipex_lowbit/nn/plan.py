@@ -47,7 +47,7 @@ class Plan:
             _check_linear(linear)
         if reason := watch.replaced_forward():
             raise Unsupported(reason)
-        self.watch, self.runner = watch, backends.block_runner(block, watch.memory_stayed)
+        self.watch, self.runner = watch, backends.block_runner(block, watch.floats)
         self.has_dropout = watch.layer_drops or bool(watch.dropping_parts)
 
         attention = block.attention.op

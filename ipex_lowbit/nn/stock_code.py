@@ -65,7 +65,7 @@ class StockCode:
         for kind in {type(each) for each in modules if type(each) is not stock_class(each)}:
             self.attributes[kind, "forward"] = None
             if "forward" in vars(kind) and is_patched(kind.forward, kind.__module__):
-                self.patches.setdefault(kind.stock_class, f"{kind.__name__}.forward")
+                self.patches.setdefault(vars(kind)["stock_class"], f"{kind.__name__}.forward")
 
     def _visit_method(self, name: str) -> None:
         owner = next((base for base in self._kind.__mro__ if name in vars(base)), nn.Module)

@@ -5,42 +5,51 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from torch import Tensor
+from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from ..backends.call import LayerCall
 from ..backends.cpu import NativeBlock
-from ..backends.cpu.repeat import Repeat
+from ..backends.cpu.repeat import Passed, Repeat
+from ..hf import internals
+from .bound import Bound
 from .plan import Plan
+from .watch import GLOBAL_HOOKS
 
 
 class Stretch:
-    """Keeps each layer's last call, if the next token can repeat it."""
+    """Keeps each layer's last call, if the next token can repeat it.
 
-    def __init__(self) -> None:
-        self._last: dict[Plan, tuple[Any, Any, Repeat]] = {}
+    A look at every layer for every token costs a small model a tenth of its speed. So while none of the caller's code
+    runs, only the tensors and the hooks are looked at, which another thread may load, move or add.
+    """
 
-    def remember(self, plan: Plan, call: LayerCall, arguments: dict[str, Any]) -> None:
-        runner, cache = plan.runner, arguments.get("cache")
-        if isinstance(runner, NativeBlock) and cache is not None and Repeat.serves(call):
-            self._last[plan] = (cache, arguments.get("is_causal"), Repeat(runner.run, call))
+    def __init__(self, runs_foreign_code: bool) -> None:
+        self.hooks_made = None if runs_foreign_code else RemovableHandle.next_id
+        self.passed = Passed()
+        self.last: dict[object, tuple[Plan, int, Repeat]] = {}  # With the count of weights replaced before its check.
 
-    def repeat(self, plan: Plan, x: Any, arguments: dict[str, Any]) -> Tensor | None:
-        if (last := self._last.get(plan)) is None or arguments.get("attention_mask") is not None:
-            return None
-        cache, causal, repeat = last
-        if cache.layers[plan.index] is not repeat.cache or arguments.get("cache") is not cache:
-            return None
-        if arguments.get("is_causal") is not causal or (plan.window and repeat.cache.in_view >= plan.window):
-            return None
-        return repeat(x, arguments.get("position_embeddings"))
+    def remember(self, key: object, plan: Plan, replacements: int, call: LayerCall, arguments: dict[str, Any]) -> None:
+        self.last.pop(key, None)
+        if isinstance(plan.runner, NativeBlock) and "cache" in arguments and Repeat.serves(call):
+            self.last[key] = plan, replacements, Repeat(plan.runner, call, arguments, plan.index or 0, plan.window)
 
 
 STRETCH: ContextVar[Stretch | None] = ContextVar("stretch", default=None)
 
 
+def _runs_foreign_code(module: nn.Module) -> bool:
+    hooks, forward = module._forward_hooks.values(), vars(module).get("forward")
+    return (
+        bool(module._forward_pre_hooks)
+        or not (forward is None or isinstance(forward, Bound))
+        or not all(map(internals.is_capturing_hook, hooks))
+    )
+
+
 @contextmanager
-def repeating_calls() -> Iterator[None]:
-    token = STRETCH.set(Stretch())
+def repeating_calls(model: nn.Module, has_callbacks: bool) -> Iterator[None]:
+    token = STRETCH.set(Stretch(has_callbacks or any(GLOBAL_HOOKS) or any(map(_runs_foreign_code, model.modules()))))
     try:
         yield
     finally:

@@ -1,4 +1,4 @@
-"""Notices when a layer is no longer what its fused block was planned from. It runs for every layer and token."""
+"""Notices when a layer is no longer what its fused block was planned from. It may run for every layer and token."""
 
 import copy
 from itertools import repeat
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..backends.call import FloatTensor
 from ..errors import Unsupported
 from ..hf import internals
 from ..models.probes import identify_activation, identify_norm
@@ -25,6 +26,10 @@ _NOT_SETTINGS = {*vars(nn.Module()), "forward", "_apply", "_old_forward", "_is_h
 def _settings(module: nn.Module) -> list[str]:
     """Such as `scaling`, `eps` and `layer_idx`. A linear's sizes follow from its weight."""
     return [] if isinstance(module, nn.Linear) else [name for name in vars(module) if name not in _NOT_SETTINGS]
+
+
+def _has_address(tensor: Tensor) -> bool:
+    return tensor.is_cpu and type(tensor) in (Tensor, nn.Parameter)
 
 
 def _drops(module: nn.Module) -> bool:
@@ -71,17 +76,18 @@ class Watch:
         ]
 
         # Only native code keeps addresses. The aliases stop an address from being reused while it is compared.
-        self.addressed = [tensor for tensor in self.tensors if tensor.is_cpu and type(tensor) in (Tensor, nn.Parameter)]
-        self.aliases = [tensor.detach() for tensor in self.addressed]
-        self.addresses, self.strides = (list(map(each, self.addressed)) for each in (Tensor.data_ptr, Tensor.stride))
+        self.addressed = [tensor for tensor in self.tensors if _has_address(tensor)]
+        self.aliases, self.strides = [each.data for each in self.addressed], list(map(Tensor.stride, self.addressed))
+        self.floats = [
+            FloatTensor(table, name, tensor, tensor.data_ptr() if _has_address(tensor) else 0)
+            for table in members
+            for name, tensor in table.items()
+            if isinstance(tensor, Tensor) and type(tensor) is not PackedWeight
+        ]
         self.hooks = GLOBAL_HOOKS + [
             table for part in self.parts.values() for table in (part._forward_hooks, part._forward_pre_hooks)
         ]
         self.layer_drops, self.dropping_parts = _drops(layer), list(filter(_drops, self.parts.values()))
-
-    def memory_stayed(self) -> bool:
-        """`share_memory_` frees a tensor's memory under any alias, and another thread may call it at any time."""
-        return list(map(Tensor.data_ptr, self.addressed)) == self.addresses
 
     def unchanged(self, layer: nn.Module) -> bool:
         try:
@@ -91,7 +97,7 @@ class Watch:
                 and type(layer) is self.kind
                 and all(map(is_, map(layer.__dict__.get, self.own_names), self.own_values))
                 and self.configs == self.config_copies
-                and self.memory_stayed()
+                and all(map(FloatTensor.is_in_place, self.floats))
                 and list(map(Tensor.stride, self.addressed)) == self.strides
             )
         except (RuntimeError, ValueError):  # A config holds an array that was replaced.

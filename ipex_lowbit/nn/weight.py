@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +27,7 @@ class PackedWeight(ReadOnly):
 
     matrix: PackedMatrix
     transposed: bool
+    replacements: ClassVar[list[int]] = [0]  # How often any packed weight has been given other contents.
 
     def __new__(cls, weight: "PackedWeight", requires_grad: bool = False, **attributes: Any) -> Any:
         """accelerate makes a parameter by calling the class of the old one."""
@@ -66,6 +67,7 @@ class PackedWeight(ReadOnly):
                 "This packed weight cannot become float while a view or a compiled graph refers to it. Start from "
                 "ipex_lowbit.dequantize(model)."
             ) from error
+        PackedWeight.replacements[0] += 1
         warnings.warn(
             "A packed weight was given new values or a gradient, so it is held as floats from now on. "
             "explain(model) names it, and optimize_model packs it again.",
@@ -83,6 +85,8 @@ class PackedWeight(ReadOnly):
         if isinstance(value, PackedWeight):
             self.matrix, self.transposed = value.matrix, value.transposed
             Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+            self.held = value.held
+            PackedWeight.replacements[0] += 1
         elif not isinstance(value, Tensor) or value.dtype not in _FLOATS:
             raise ValueError(f"A weight takes floats, not {getattr(value, 'dtype', type(value).__name__)}.")
         elif self.holds(value):
@@ -115,12 +119,14 @@ class PackedWeight(ReadOnly):
 
     def untyped_storage(self) -> Any:
         """Savers look here for tensors that share memory. An empty one at an address of its own shares none."""
-        storage = self.held.untyped_storage()
-        return storage if storage.device.type == "meta" else storage[:0]
+        if type(self.held) is not Tensor or self.is_meta:
+            return torch.UntypedStorage(0, device="meta")
+        return self.held.untyped_storage()[:0]
 
     def share_memory_(self) -> Tensor:
         if self.is_cpu and not self.is_shared():
-            self.matrix = self.matrix.holding(self.matrix.packed().clone().share_memory_())
+            shared = self.matrix.holding(self.matrix.packed().clone().share_memory_())
+            self.data = PackedWeight.of(shared, self.dtype, self.transposed)
         return self
 
     def is_shared(self) -> bool:

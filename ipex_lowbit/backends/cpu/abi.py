@@ -80,7 +80,11 @@ def array(tensor: Tensor | None, shape: Sequence[int] | None = None) -> tuple[in
 
 def run_block(run: Callable[..., int], block: bytes, call: bytes) -> None:
     threads = torch.get_num_threads()
-    step = run(threads, block, call, 0)
+    resume_block(run, threads, block, call, run(threads, block, call, 0))
+
+
+def resume_block(run: Callable[..., int], threads: int, block: bytes, call: bytes, step: int) -> None:
+    """Goes on from what the core answered last."""
     while step > 0:  # Python takes Ctrl-C between the parts of a long call.
         step = run(threads, block, call, step)
     if step:

@@ -28,11 +28,21 @@ def _multiply(matrix: structs.Struct, rows: int, x: Tensor) -> Tensor:
     return y
 
 
+def _struct(module: Any, shape: tuple[int, int]) -> structs.Struct:
+    """An operand's matrix never changes, so without a bias it is described once."""
+    matrix = vars(module).get("held")
+    if matrix is None or module.bias is not None:
+        return structs.linear(module, shape)
+    if matrix.native is None:
+        matrix.native = structs.linear(module, shape)
+    return matrix.native
+
+
 def linear(module: Any, x: Tensor) -> Tensor:
     x, shape = x.resolve_neg().contiguous(), (module.out_features, module.in_features)
     try:
         if x.shape[-1] == shape[1]:
-            return _multiply(structs.linear(module, shape), shape[0], x)
+            return _multiply(_struct(module, shape), shape[0], x)
     except Unsupported:  # An odd bias, say: torch either copes or names the problem.
         pass
     return reference.project((module,), x)
@@ -52,7 +62,7 @@ def embedding(module: Any, ids: Tensor) -> Tensor:
     if not rows.numel():
         return rows
     try:
-        table, (output, dtype) = structs.packed_matrix(format, module.packed(), shape), abi.array(rows)
+        table, (output, dtype) = _struct(module, shape), abi.array(rows)
     except Unsupported:
         return reference.embedding(module, ids)
     codebook = format.codebook.data_ptr() if isinstance(format, BlockFormat) else None

@@ -1,6 +1,6 @@
 """Decoding calls a layer in the same way for every token. On a small model, checking that afresh costs 5% of it."""
 
-from collections.abc import Callable
+import sys
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..call import LayerCall
 from . import abi
+from .block import NativeBlock
 
 _UNUSED = (0,) * 10  # The mask, and the inputs of cross attention.
 
@@ -19,13 +20,28 @@ def _kind(tensor: Any) -> tuple[Any, ...] | None:
     return None if tensor.data_ptr() % 4 else (tensor.shape, tensor.dtype)
 
 
+class Passed:
+    """What the last layer of a `generate()` call saw and made, so that the next one need not look at it again."""
+
+    output: Tensor | None = None
+    output_kind: Any = None
+    rotary: Any = None
+    rotary_kind: Any = None
+
+
 class Repeat:
     """A checked call on one unmasked token, for the tokens after it. It gives None for any call that differs."""
 
-    def __init__(self, run: Callable[[bytes], None], call: LayerCall) -> None:
+    def __init__(
+        self, block: NativeBlock, call: LayerCall, arguments: dict[str, Any], index: int, window: int | None
+    ) -> None:
+        """`index` is the layer's in the cache. From `window` keys on, a call needs a mask."""
         cache = call.cache
         assert cache is not None and cache.codec is not None and call.rotary is not None
-        self.run, self.cache, self.causal = run, cache, call.causal
+        self.function, self.struct, self.floats = block.function, block.struct, block.floats
+        self.cache, self.causal, self.index, self.window = cache, call.causal, index, window or sys.maxsize
+        self.whole_cache, self.causal_argument = arguments["cache"], arguments.get("is_causal")
+        self.layers = self.whole_cache.layers
         self.kind, self.rotary_kind = _kind(call.x), tuple(map(_kind, call.rotary))
         self.batch, self.dtype = len(call.x), abi.DTYPES[call.x.dtype]
         rope_batch, _, rotary_dim = call.rotary[0].shape
@@ -42,25 +58,45 @@ class Repeat:
             return False
         return all(map(_kind, (x, *rotary))) and rotary[0].dtype == rotary[1].dtype and rotary[0].dtype in abi.DTYPES
 
-    def __call__(self, x: Tensor, rotary: Any) -> Tensor | None:
-        cache = self.cache
+    def __call__(self, x: Tensor, arguments: dict[str, Any], passed: Passed) -> Tensor | None:
+        """It makes few calls: each is slow once a layer's weights have passed through the CPU's caches."""
+        cache, get = self.cache, arguments.get
+        rotary, end = get("position_embeddings"), cache.end
+        past = cache.in_view if cache.is_sliding else end - cache.start
+        if rotary is not passed.rotary:
+            passed.rotary, passed.rotary_kind = rotary, tuple(map(_kind, rotary)) if type(rotary) is tuple else None
         if (
-            _kind(x) != self.kind
-            or type(rotary) is not tuple
-            or tuple(map(_kind, rotary)) != self.rotary_kind
+            (passed.output_kind if x is passed.output else _kind(x)) != self.kind
+            or passed.rotary_kind != self.rotary_kind
+            or get("attention_mask") is not None
+            or get("is_causal") is not self.causal_argument
+            or get("cache") is not self.whole_cache
+            or self.layers[self.index] is not cache
             or cache.key_rows is not self.keys
             or cache.value_rows is not self.values
-            or cache.end >= cache.capacity
+            or end >= cache.capacity
+            or past >= self.window
         ):
             return None
-        y, past = torch.empty_like(x), cache.in_view
-        first, ((keys, key_bytes), (values, value_bytes)) = cache.end - past, self.buffers
-        arguments = abi.CALL.pack(
+        for table, name, tensor, address in self.floats:
+            if table.get(name) is not tensor or tensor.data_ptr() != address:
+                return None
+        y, first, ((keys, key_bytes), (values, value_bytes)) = torch.empty_like(x), end - past, self.buffers
+        cos, sin = rotary  # type: ignore[misc]
+        call = abi.CALL.pack(
             x.data_ptr(), self.dtype, y.data_ptr(), self.dtype, self.batch, 1, self.causal,
-            rotary[0].data_ptr(), self.rope_dtype, rotary[1].data_ptr(), self.rope_dtype, *self.rope_sizes, *_UNUSED,
+            cos.data_ptr(), self.rope_dtype, sin.data_ptr(), self.rope_dtype, *self.rope_sizes, *_UNUSED,
             keys + first * key_bytes, values + first * value_bytes, self.format, cache.capacity, past,
             *self.wide_fields,
         )  # fmt: skip
-        self.run(arguments)
-        cache.commit(1)
+        if step := self.function(threads := torch.get_num_threads(), self.struct, call, 0):
+            abi.resume_block(self.function, threads, self.struct, call, step)
+        for _, _, tensor, address in self.floats:
+            if tensor.data_ptr() != address:
+                return None
+        if cache.is_sliding:
+            cache.commit(1)
+        else:
+            cache.end, cache.cumulative_length = end + 1, cache.cumulative_length + 1
+        passed.output, passed.output_kind = y, self.kind
         return y
