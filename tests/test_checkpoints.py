@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,7 @@ import ipex_lowbit
 from ipex_lowbit import AutoModelForCausalLM, CheckpointError, explain, load_low_bit, low_memory_init, optimize_model
 from ipex_lowbit.backends.torch import extension
 from ipex_lowbit.formats import FORMATS
+from ipex_lowbit.hf.mapped import MappedFiles
 
 HERE = Path(__file__).parent
 
@@ -130,9 +132,10 @@ def test_low_memory_init(tmp_path):
     assert_fused(empty)
 
 
-def test_from_pretrained_under_low_memory_init(folder):
+@pytest.mark.parametrize("auto_class", [AutoModelForCausalLM, transformers.AutoModelForCausalLM])
+def test_from_pretrained_under_low_memory_init(folder, auto_class):
     with low_memory_init():
-        empty = AutoModelForCausalLM.from_pretrained(folder)
+        empty = auto_class.from_pretrained(folder, dtype="auto")
     assert torch.equal(
         result(load_low_bit(empty, folder), tiny.text()), result(AutoModelForCausalLM.load_low_bit(folder), tiny.text())
     )
@@ -186,8 +189,9 @@ def test_saving_over_the_folder_it_came_from(folder):
         "model.safetensors",
         "notes.txt",
     ]
+    expected = result(model, tiny.text())
     os.truncate(folder / "model.safetensors", 0)
-    assert result(model, tiny.text()).isfinite().all()
+    assert torch.equal(result(model, tiny.text()), expected)
 
 
 @pytest.mark.parametrize("killed", [False, True])
@@ -264,6 +268,11 @@ DAMAGE = {
         lambda folder: edit_json(folder / "config.json", lambda config: config.update(intermediate_size=2**40)),
         "has shape",
     ),
+    "surplus": (tensors(lambda each: each.update({f"{UP[:-6]}bias": torch.ones(100)})), "up_proj.bias, for which"),
+    "fewer layers": (
+        lambda folder: edit_json(folder / "config.json", lambda config: config.update(num_hidden_layers=1)),
+        r"holds model\.layers\.1\.",
+    ),
     "newer": (options(format_version=2, novelty=1), "format version 2"),
     "unknown format": (options(modules={"int3": ["lm_head"]}), "'int3'"),
     "malformed": (options(modules=[1]), "malformed"),
@@ -299,3 +308,104 @@ def test_pickles_and_float_folders_are_refused(folder, tmp_path_factory):
     tiny.build("llama").save_pretrained(plain := tmp_path_factory.mktemp("plain"))
     with pytest.raises(CheckpointError, match="not a low-bit checkpoint"):
         AutoModelForCausalLM.load_low_bit(plain)
+
+
+def test_saves_into_one_folder_take_turns(folder):
+    models = [optimize_model(tiny.stir(tiny.build("llama")), name) for name in ("sym_int4", "nf4", "fp4")]
+    expected = [result(model, tiny.text()) for model in models]
+    for _ in range(4):
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(lambda model: model.save_low_bit(folder, max_shard_size="30KB"), [*models, models[0]]))
+        loaded = result(AutoModelForCausalLM.load_low_bit(folder), tiny.text())
+        assert any(torch.equal(loaded, each) for each in expected)
+    assert not list(folder.glob(".*"))
+
+
+def test_files_of_two_saves_are_not_mixed(folder, tmp_path_factory):
+    optimize_model(tiny.build("llama"), "nf4").save_low_bit(other := tmp_path_factory.mktemp("other"))
+    shutil.copy(other / "model.safetensors", folder)
+    with pytest.raises(CheckpointError, match="from two saves"):
+        AutoModelForCausalLM.load_low_bit(folder)
+
+
+def test_a_save_during_a_load_is_noticed(folder, monkeypatch):
+    other, copy_out = optimize_model(tiny.stir(tiny.build("llama"))), MappedFiles.copy_out
+
+    def save_first(self, tensor):
+        monkeypatch.setattr(MappedFiles, "copy_out", copy_out)
+        other.save_low_bit(folder)
+        return copy_out(self, tensor)
+
+    monkeypatch.setattr(MappedFiles, "copy_out", save_first)
+    with pytest.raises(CheckpointError, match="as they loaded"):
+        AutoModelForCausalLM.load_low_bit(folder)
+
+
+def test_tensors_that_the_caller_leaves_out_are_no_damage(folder):
+    assert len(AutoModelForCausalLM.load_low_bit(folder, num_hidden_layers=1).model.layers) == 1
+    tensors(lambda each: each.update({"value_head.weight": torch.ones(1, 72)}))(folder)
+    with pytest.warns(UserWarning, match=r"value_head\.weight has no place"):
+        assert_fused(AutoModelForCausalLM.load_low_bit(folder))
+
+
+def test_a_tie_that_the_config_does_not_declare(tmp_path):
+    model = optimize_model(tiny.build("llama-biased"))
+    model.lm_head.weight = model.model.embed_tokens.weight
+    model.save_low_bit(tmp_path)
+    assert torch.equal(result(AutoModelForCausalLM.load_low_bit(tmp_path), tiny.text()), result(model, tiny.text()))
+
+
+def test_a_model_with_no_float_parameter(tmp_path):
+    model = optimize_model(tiny.stir(transformers.OlmoForCausalLM(transformers.OlmoConfig(**tiny.TEXT))).bfloat16())
+    model.save_low_bit(tmp_path)
+    loaded = AutoModelForCausalLM.load_low_bit(tmp_path)
+    assert loaded.dtype == torch.bfloat16 and torch.equal(result(loaded, tiny.text()), result(model, tiny.text()))
+
+
+class Careless(transformers.PreTrainedModel):
+    """As older remote code is: it never calls `post_init`, and its initialiser writes to its children's weights."""
+
+    config_class = transformers.LlamaConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.first, self.second = nn.Linear(40, 40, False), nn.Linear(40, 8, False)
+        self.register_buffer("gain", torch.ones(()), persistent=False)
+
+    def _init_weights(self, module):
+        if module is self:
+            self.first.weight.data.normal_()
+            self.second.weight.data[0] = 0
+            self.second.weight.data = torch.ones(8, 40)
+            self.gain.fill_(2)
+
+
+def test_a_models_own_initialiser_leaves_loaded_weights_alone(tmp_path):
+    weights = {"first.weight": torch.randn(40, 40).half(), "second.weight": torch.randn(8, 40).half()}
+    save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
+    transformers.LlamaConfig().save_pretrained(tmp_path)
+    model = Careless.from_pretrained(tmp_path, quantization_config=ipex_lowbit.LowBitConfig("fp16"))
+    model.save_low_bit(tmp_path / "packed")
+    for each in (model, Careless.from_pretrained(tmp_path / "packed")):
+        assert each.gain == 2 and len(explain(each).formats) == 2
+        assert all(torch.equal(each.get_parameter(name), values) for name, values in weights.items())
+
+
+def test_modules_that_a_model_keeps_in_float32(tmp_path):
+    config = transformers.T5Config(vocab_size=101, d_model=64, d_ff=96, num_layers=1, num_heads=2, d_kv=32)
+    transformers.T5ForConditionalGeneration(config).save_pretrained(tmp_path)
+    model = ipex_lowbit.AutoModelForSeq2SeqLM.from_pretrained(tmp_path, load_in_4bit=True, dtype=torch.float16)
+    model.save_low_bit(tmp_path)
+    for each in (model, ipex_lowbit.AutoModelForSeq2SeqLM.load_low_bit(tmp_path)):
+        mlp = each.encoder.block[0].layer[1].DenseReluDense
+        assert (mlp.wi.weight.dtype, mlp.wo.weight.dtype, mlp.wo.format_name) == (
+            torch.float16,
+            torch.float32,
+            "sym_int4",
+        )
+
+
+def test_packed_bytes_saved_as_int8_open(folder):
+    expected = result(AutoModelForCausalLM.load_low_bit(folder), tiny.text())
+    tensors(lambda each: each.update({UP: each[UP].view(torch.int8)}))(folder)
+    assert torch.equal(result(AutoModelForCausalLM.load_low_bit(folder), tiny.text()), expected)

@@ -91,12 +91,15 @@ def test_eval(run, model):
     assert coarse[0]["kl"] > 100 * abs(fine[0]["kl"]) and fine[0]["perplexity"] == pytest.approx(
         fine[1]["perplexity"], rel=1e-3
     )
-    assert run("eval", model, "--text", model / "text.txt").out.startswith("| model")
+    header, _, ours, _ = run("eval", model, "--text", model / "text.txt", "--window", 64).out.splitlines()
+    row = dict(zip(*([cell.strip() for cell in line.split("|")] for line in (header, ours)), strict=True))
+    assert row["model"] == "low-bit" and float(row["kl"]) == pytest.approx(coarse[0]["kl"], rel=0.01)
 
 
 def test_bench(run, model):
     ours, stock = json.loads(run("bench", model, "--prompt-tokens", 16, "--new-tokens", 4, "--rounds", 1, "--json").out)
     assert ours["backend"].startswith("cpu-") and ours["weights_mb"] < stock["weights_mb"] / 3
+    assert (stock["backend"], stock["decode_ratio"]) == ("stock", 1) and ours["decode_tokens_per_s"] > 0
     assert ours["decode_ratio"] == ours["decode_tokens_per_s"] / stock["decode_tokens_per_s"]
 
 

@@ -11,6 +11,7 @@ from ipex_lowbit.backends import cpu
 from ipex_lowbit.backends.cpu import abi, library, structs
 from ipex_lowbit.backends.cpu.selftest import blocks, cases, samples
 from ipex_lowbit.formats import FORMATS
+from ipex_lowbit.nn.matrix import Operand
 
 HUGE = (2**31, 2**62, -(2**63))
 
@@ -214,7 +215,7 @@ def test_a_paused_call_whose_scratch_memory_was_reused_is_refused(monkeypatch):
 def test_refusals_reach_the_caller(monkeypatch):
     table, linear = optimize_model(nn.Embedding(20, 40)), optimize_model(nn.Linear(40, 20))
     with pytest.raises(IndexError, match="token id"):
-        cpu.embedding(table, torch.tensor([20]))
+        cpu.embedding(Operand(table.matrix), torch.tensor([20]))
     monkeypatch.setitem(abi.FORMAT_NUMBERS, table.format_name, 99)
     monkeypatch.setitem(abi.FORMAT_NUMBERS, linear.format_name, 99)
     for call in (

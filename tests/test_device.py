@@ -197,6 +197,7 @@ def test_doctor_runs_the_self_tests(device, with_triton, capsys):
 @pytest.mark.skipif(torch.xpu.is_available(), reason="there is an Intel GPU")
 def test_asking_for_a_missing_xpu():
     model = optimize_model(tiny.build("llama"))
+    expected = result(model, tiny.text())
     for ask in (
         lambda: model.to("xpu"),
         model.xpu,
@@ -204,4 +205,4 @@ def test_asking_for_a_missing_xpu():
     ):
         with pytest.raises(ValueError, match=r"Install.*XPU build"):
             ask()
-    assert result(model, tiny.text()).isfinite().all()
+    assert torch.equal(result(model, tiny.text()), expected)

@@ -97,7 +97,7 @@ def test_repeated_calls_give_the_bits_of_checked_ones(family, dtype, kv_cache, r
 def test_a_call_that_differs_is_not_repeated(change, repeats):
     model, x, cache = exact("llama")[0], torch.randn(2, 1, 72), transformers.DynamicCache()
     layer, rotary = model.model.layers[0], model.model.rotary_emb(x, torch.tensor([[3]]))
-    with repeating_calls(), torch.no_grad():
+    with repeating_calls(model, has_callbacks=False), torch.no_grad():
         for _ in range(2):
             layer(x, position_embeddings=rotary, cache=cache)
         x = {"dtype": x.half(), "strides": torch.randn(2, 1, 144)[..., ::2]}.get(change, x)
@@ -235,4 +235,5 @@ def test_fast_sampling_has_the_stock_distribution(monkeypatch):
 def test_fast_sampling_keeps_ties():
     scores = torch.tensor([[3.0, 2, 2, 2, 1, 0], [5, 4, 3, 2, 1, 0]]).repeat(500, 1)
     drawn = _TopKSampler(2, [])(None, scores).argmax(1)
+    assert (_TopKSampler(2, [])(None, scores) == -torch.inf).sum() == scores.numel() - len(scores)
     assert set(drawn[::2].tolist()) == {0, 1, 2, 3} and set(drawn[1::2].tolist()) == {0, 1}

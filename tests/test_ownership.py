@@ -24,7 +24,7 @@ def lend_copies(model, monkeypatch):
     tensors = [each for each in (*model.parameters(), *model.buffers()) if type(each) in cpu.abi.PLAIN]
     for module in model.modules():
         if hasattr(module, "packed"):
-            tensors.append(packed := module.packed().clone())
+            tensors += [packed := module.packed().clone(), *module.matrix.scales.values()]
             monkeypatch.setattr(module, "packed", lambda packed=packed: packed, raising=False)
 
     def swap():
@@ -62,6 +62,8 @@ def test_a_single_call_keeps_its_memory(function, name, monkeypatch):
     module = optimize_model(module, name) if name else module
     swap, native, seen = lend_copies(module, monkeypatch), getattr(library.core(), function), []
     run, x = (cpu.linear, torch.randn(3, 40)) if function == "linear" else (cpu.embedding, torch.tensor([3, 39]))
+    if function == "gather":
+        vars(module).update(bias=None, dtype=torch.float32)  # As in an operand.
     expected = run(module, x)
 
     def swapped_first(threads, matrix, *arguments):
