@@ -215,7 +215,7 @@ def test_a_paused_call_whose_scratch_memory_was_reused_is_refused(monkeypatch):
 def test_refusals_reach_the_caller(monkeypatch):
     table, linear = optimize_model(nn.Embedding(20, 40)), optimize_model(nn.Linear(40, 20))
     with pytest.raises(IndexError, match="token id"):
-        cpu.embedding(Operand(table.matrix), torch.tensor([20]))
+        cpu.embedding(Operand(optimize_model(nn.Embedding(20, 40)).matrix), torch.tensor([20]))
     monkeypatch.setitem(abi.FORMAT_NUMBERS, table.format_name, 99)
     monkeypatch.setitem(abi.FORMAT_NUMBERS, linear.format_name, 99)
     for call in (

@@ -106,7 +106,7 @@ def test_a_call_that_differs_is_not_repeated(change, repeats):
             cache.batch_select_indices([1, 0])
         expected = copy.deepcopy(layer)(x, position_embeddings=rotary, cache=copy.deepcopy(cache))
         assert torch.equal(layer(x, position_embeddings=rotary, cache=cache), expected)
-    assert repeats == [True, False]
+    assert repeats == [True, False, False]  # It is tried before the layer's check, and after it.
 
 
 def test_lookahead_drafts_and_is_checked():
