@@ -96,6 +96,18 @@ def test_an_edited_window_applies(family, window):
     assert_fused(model)
 
 
+@pytest.mark.parametrize("family", ["llama", "phi", "phi3", "siglip"])
+def test_attention_that_is_made_causal_or_not(family):
+    model, given = exact(family)[0], tiny.inputs(family)
+    given |= tiny.text(padded=False) if "input_ids" in given else {}
+    stock, before = dequantize(model), result(model, given)
+    for part in (*model.modules(), *stock.modules()):
+        if hasattr(part, "is_causal"):
+            part.is_causal = not part.is_causal
+    assert error(result(model, given), result(stock, given)) < 2e-5 < error(result(model, given), before) / 100
+    assert_fused(model)
+
+
 def test_attributes_that_the_stock_code_ignores_are_ignored():
     model, stock = exact("llama")
     attention = model.model.layers[0].self_attn

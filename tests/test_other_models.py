@@ -14,7 +14,7 @@ SMALL = {"vocab_size": 101, "hidden_size": 64, "num_hidden_layers": 2, "num_atte
 # The config, and a module that must be packed.
 MODELS = {
     "a subclass of Linear": (lambda: tf.FalconConfig(**SMALL), "transformer.h.0.mlp.dense_h_to_4h"),
-    "Conv1D, and a mask that takes the model's dtype": (
+    "Conv1D, and a mask in the model's dtype": (
         lambda: tf.OpenAIGPTConfig(**SMALL),
         "transformer.h.0.mlp.c_fc",
     ),
@@ -22,7 +22,10 @@ MODELS = {
         lambda: tf.YoutuConfig(**tiny.TEXT | {"num_key_value_heads": 6}),
         "model.embed_tokens",
     ),
-    "scaled embeddings, filled in after loading": (lambda: tf.GemmaConfig(**tiny.TEXT, head_dim=16), "model.embed_tokens"),
+    "scaled embeddings, filled in after loading": (
+        lambda: tf.GemmaConfig(**tiny.TEXT, head_dim=16),
+        "model.embed_tokens",
+    ),
     "a scale that is a plain number": (
         lambda: tf.BioGptConfig(**SMALL, intermediate_size=96, scale_embedding=True),
         "biogpt.embed_tokens",

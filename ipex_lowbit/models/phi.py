@@ -15,7 +15,7 @@ def phi(layer: Any) -> Block:
         out=attn.dense,
         head_dim=attn.head_dim,
         scale=attn.scaling,
-        causal=True,
+        causal=attn.is_causal,
         layer_idx=attn.layer_idx,
         q_norm=Norm.of(attn.q_layernorm) if attn.qk_layernorm else None,
         k_norm=Norm.of(attn.k_layernorm) if attn.qk_layernorm else None,

@@ -14,7 +14,7 @@ def phi3(layer: Any) -> Block:
         out=attn.o_proj,
         head_dim=attn.head_dim,
         scale=attn.scaling,
-        causal=True,
+        causal=attn.is_causal,
         layer_idx=attn.layer_idx,
         window=attn.config.sliding_window,
     )

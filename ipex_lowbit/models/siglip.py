@@ -12,7 +12,7 @@ from .registry import describes
 def siglip(layer: Any) -> Block:
     attn, mlp = layer.self_attn, layer.mlp
     attention = Attention(
-        (attn.q_proj, attn.k_proj, attn.v_proj), attn.out_proj, attn.head_dim, attn.scale, causal=False
+        (attn.q_proj, attn.k_proj, attn.v_proj), attn.out_proj, attn.head_dim, attn.scale, causal=attn.is_causal
     )
     return Block(
         attention=Branch(Norm.of(layer.layer_norm1), attention),
