@@ -1,4 +1,4 @@
-"""The private names of transformers that loading, saving and fusing rely on. tests/test_internals.py checks them."""
+"""The private names of transformers that loading, saving and fusing rely on."""
 
 import copy
 import inspect

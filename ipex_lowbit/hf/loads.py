@@ -1,0 +1,137 @@
+"""The two ways in which transformers' loader fills a low-bit model: from floats, or from packed bytes."""
+
+import os
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..config import LowBitConfig
+from ..conversion import pack
+from ..nn.convert import as_matrix, install_matrix
+from ..nn.matrix import PackedMatrix
+from ..nn.packed import matrix_shape
+from ..selection import Target, check_patterns, select
+from . import internals, stored
+from .foreign import refuse_packed_tensors
+from .mapped import MappedFiles
+
+
+class Packing(internals.ConversionOps):
+    """One load of float weights. The modules stay stock until every tensor is in."""
+
+    def __init__(self, model: nn.Module, config: LowBitConfig, files: MappedFiles, dtype: torch.dtype) -> None:
+        check_patterns(model, config)
+        if config.static_activations:
+            raise ValueError(
+                "static_activations needs calibration data: pass both to optimize_model or an AutoModel class."
+            )
+        self.files, self.dtype_of = files, internals.planned_dtypes(model, dtype)
+        self.targets = select(model, config, loading=True).targets
+        self.by_key = {f"{name}.weight": target for target in self.targets for name in target.modules}
+        self.shapes = {key: model.get_parameter(key).shape for key in self.by_key}
+        self.columns = {target.name: matrix_shape(target.distinct[0])[1] for target in self.targets}
+        self.error: BaseException | None = None
+        internals.load_uncast(model, self.by_key)
+
+    def convert(self, input_dict: dict[str, Any], **kwargs: Any) -> dict[str, Tensor]:
+        tensors = {key: value[0] if isinstance(value, list) else value for key, value in input_dict.items()}
+        try:
+            if self.error is None:
+                return {
+                    key: self._pack(key, tensor) if key in self.by_key else tensor for key, tensor in tensors.items()
+                }
+        except (ValueError, MemoryError) as error:
+            self.error = error  # transformers would bury it in a report.
+        return {}
+
+    def _pack(self, key: str, tensor: Tensor) -> Tensor:
+        target = self.by_key[key]
+        if tensor.shape != self.shapes[key]:
+            del self.by_key[key]  # transformers refuses it, or starts afresh under `ignore_mismatched_sizes`.
+            return tensor
+        packed = pack(target, as_matrix(target.modules[key.removesuffix(".weight")], tensor))
+        self.files.release(tensor)
+        return packed
+
+    def loaded(self, missing: set[str], misshapen: list[tuple[str, Any, Any]], surplus: set[str]) -> None:
+        if self.error:
+            raise self.error
+        if missing:
+            refuse_packed_tensors("The checkpoint", surplus)
+        for target in self.targets:
+            self._install(target)
+
+    def _install(self, target: Target) -> None:
+        """What the checkpoint lacks, such as a new classifier, stays float for transformers to initialise."""
+        loaded = [module for module in target.distinct if not module.weight.is_floating_point()]
+        if not loaded:
+            return
+        weight = loaded[0].weight
+        apart = [module for module in loaded[1:] if not torch.equal(module.weight.to(weight.device), weight)]
+        for modules in ([each for each in target.distinct if each not in apart], *([each] for each in apart)):
+            packed = (modules[0].weight if modules[0] in apart else weight).detach()
+            matrix = PackedMatrix(target.format, self.columns[target.name], packed)
+            install_matrix(modules, matrix, self.dtype_of(f"{target.name}.weight"))
+
+
+class Opening:
+    """One load of packed weights. Until every tensor is in, the modules stay stock around bare bytes."""
+
+    def __init__(self, model: Any, config: LowBitConfig, files: list[str], dtype: torch.dtype) -> None:
+        self.model, self.files, self.dtype_of = model, files, internals.planned_dtypes(model, dtype)
+        self.versions = stored.versions(files)
+        stored.refuse_wrong_dtypes(config, stored.read_headers(files, config))
+        self.groups = stored.packed_groups(model, config)
+        for group in self.groups:
+            for module in group.modules.values():
+                (_, shape), *scales = group.shapes.items()
+                module.weight = nn.Parameter(torch.empty(shape, dtype=torch.uint8, device="meta"), False)
+                for name, shape in scales:
+                    module.register_buffer(name, torch.empty(shape, dtype=torch.float32, device="meta"))
+
+    def loaded(self, missing: set[str], misshapen: list[tuple[str, Any, Any]], surplus: set[str]) -> None:
+        stored.refuse_if_replaced(self.files, self.versions)
+        stored.refuse_misfits(self._really_missing(missing), misshapen)
+        if surplus and self._is_as_saved():
+            stored.refuse_surplus(self.model, surplus)
+        declared = {name for pair in internals.declared_ties(self.model) for name in pair}
+        for group in self.groups:
+            name = next(name for name in group.modules if f"{name}.weight" not in missing)
+            tensors = {leaf: getattr(group.modules[name], leaf) for leaf in group.shapes}
+            for module in group.modules.values():
+                for leaf in group.shapes:
+                    module._buffers.pop(leaf, None)
+            group.install(tensors, self.dtype_of(f"{name}.weight"))
+            # transformers would overwrite a weight that it misses, unless the config tells it of the tie.
+            missing -= {f"{name}.{leaf}" for name in group.modules for leaf in group.shapes} - declared
+
+    def _has_the_saved_class(self) -> bool:
+        name = type(self.model).__name__
+        return name in (self.model.config.architectures or [name])
+
+    def _is_as_saved(self) -> bool:
+        """False if the caller asked for another head, fewer layers or the like. transformers then lists the rest."""
+        kind = type(self.model)
+        try:
+            with torch.device("meta"):
+                saved = kind(type(self.model.config).from_pretrained(os.path.dirname(self.files[0])))
+        except Exception:  # The model takes more than its config to build.
+            return False
+        return (
+            self._has_the_saved_class()
+            and dict(saved.named_modules()).keys() == dict(self.model.named_modules()).keys()
+        )
+
+    def _really_missing(self, missing: set[str]) -> set[str]:
+        """Less what a tie will fill, and a head that the checkpoint's own architecture does not have."""
+        model, filled = self.model, set[str]()
+        ties = list(internals.declared_ties(model))
+        packed = [{f"{name}.weight" for name in group.modules} for group in self.groups]
+        declared = [{source, *(target for target, other in ties if other == source)} for _, source in ties]
+        all_packed = set().union(*packed)
+        for group in (*packed, *(each - all_packed for each in declared)):
+            filled |= group if group - missing else set()
+        if not self._has_the_saved_class() and model.base_model is not model:
+            filled |= {key for key in missing - all_packed if not key.startswith(f"{model.base_model_prefix}.")}
+        return missing - filled
