@@ -15,7 +15,6 @@ from .nn.casts import protect_rope
 from .nn.convert import has_matrix, match_class
 from .nn.fused import fuse, has_fused_decoder, unfuse
 from .nn.host import keep_on_host
-from .nn.packed import set_bytes_in_state_dict
 from .nn.patches import set_patch_matmuls
 from .rounding_twice import warn_of_lost_change
 from .selection import Target, token_embeddings
@@ -62,8 +61,6 @@ def finish(model: nn.Module, config: LowBitConfig) -> None:
     """Everything after the weights are packed. Running it again changes only what the config changed."""
     for module in filter(has_matrix, model.modules()):
         match_class(module)
-    for embedding in token_embeddings(model):
-        keep_on_host(embedding, False)
     record_contents(model, config)
     for embedding in token_embeddings(model):
         keep_on_host(embedding, config.cpu_embedding)
@@ -77,7 +74,6 @@ def finish(model: nn.Module, config: LowBitConfig) -> None:
     else:
         unfuse(model)
     methods.attach(model, config)
-    set_bytes_in_state_dict(model, not methods.has_foreign_saver(model))
     if config.low_bit is not None and (experts := expert_weights(model)):
         size = sum(parameter.nbytes for parameter in experts.values())
         share = size / sum(parameter.nbytes for parameter in model.parameters())

@@ -12,7 +12,6 @@ from .nn.casts import protect_rope
 from .nn.convert import as_matrix, has_matrix, match_class
 from .nn.fused import unfuse
 from .nn.host import keep_on_host
-from .nn.packed import set_bytes_in_state_dict
 from .nn.patches import set_patch_matmuls
 from .nn.weight import PackedWeight
 from .rounding_twice import remember_rounded
@@ -50,7 +49,6 @@ def make_stock(model: Model, dtype: torch.dtype) -> Model:
         if has_matrix(part):
             match_class(part)
         methods.detach(part)
-        set_bytes_in_state_dict(part, False)
         vars(part).pop("low_bit_config", None)
         if isinstance(part, PreTrainedModel):
             internals.unmark_quantized(part)

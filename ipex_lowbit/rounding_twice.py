@@ -50,16 +50,16 @@ def remember_rounded(module: nn.Module, format: Format, matrix: Tensor) -> None:
         _rounded[module] = _corner(matrix)
 
 
-def _has_changed(module: nn.Module, matrix: Tensor) -> bool:
-    before, now = _rounded.get(module), _corner(matrix)
-    if before is None or before.shape != now.shape:
-        return False
-    return bool((now - before).norm() > _storage_noise(now) * before.norm())
+def _has_changed(before: Tensor, now: Tensor) -> bool:
+    return before.shape == now.shape and bool((now - before).norm() > _storage_noise(now) * before.norm())
 
 
 def warn_of_lost_change(module: nn.Module, format: Format, matrix: Tensor) -> None:
     """A module that came from `dequantize` is known. One that was saved since shows it in its values."""
-    if format.code_bits < 8 and (_has_changed(module, matrix) or _lies_near_the_grid(format, matrix)):
+    if format.code_bits >= 8:
+        return
+    before = _rounded.get(module)
+    if _lies_near_the_grid(format, matrix) if before is None else _has_changed(before, _corner(matrix)):
         warnings.warn(
             "Some weights were rounded before and then changed, as by merging an adapter into dequantize(model). "
             f"Rounding them again to {format} loses a small change. Merge the adapter into the original float model, "

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from accelerate.utils import is_xpu_available
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -165,5 +166,9 @@ def running(folder, monkeypatch):
 
     if not why_no_triton():
         monkeypatch.setattr(kernels().launcher, "launch", launch)
-    with Ops(counts), Functions(counts):
-        yield counts
+    is_xpu_available.cache_clear()  # accelerate remembers the answer from other tests.
+    try:
+        with Ops(counts), Functions(counts):
+            yield counts
+    finally:
+        is_xpu_available.cache_clear()

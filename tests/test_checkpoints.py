@@ -342,8 +342,10 @@ def test_a_save_during_a_load_is_noticed(folder, monkeypatch):
 
 
 def test_tensors_that_the_caller_leaves_out_are_no_damage(folder):
-    assert len(AutoModelForCausalLM.load_low_bit(folder, num_hidden_layers=1).model.layers) == 1
-    tensors(lambda each: each.update({"value_head.weight": torch.ones(1, 72)}))(folder)
+    with pytest.warns(UserWarning, match=r"model\.layers\.1\..* is left out"):
+        assert len(AutoModelForCausalLM.load_low_bit(folder, num_hidden_layers=1).model.layers) == 1
+        assert len(load_low_bit(tiny.build("llama", num_hidden_layers=1), folder).model.layers) == 1
+    tensors(lambda each: each.update({"model.value_head.weight": torch.ones(1, 72)}))(folder)
     with pytest.warns(UserWarning, match=r"value_head\.weight has no place"):
         assert_fused(AutoModelForCausalLM.load_low_bit(folder))
 

@@ -91,6 +91,39 @@ def test_bytes_are_never_taken_for_numbers():
         tiny.build("llama").load_state_dict(state, strict=False)
 
 
+@pytest.mark.parametrize("tensors", [lambda model: model.state_dict().values(), lambda model: model.parameters()])
+def test_copying_tensor_by_tensor(tensors):
+    source, target = pair("nf4")
+    result(target, tiny.text())
+    for mine, theirs in zip(tensors(target), tensors(source), strict=True):
+        mine.data.copy_(theirs.data)
+    assert torch.equal(result(target, tiny.text()), result(source, tiny.text()))
+    assert explain(target).formats == explain(source).formats
+
+
+def test_a_cpu_embedding_stays_tied(tmp_path):
+    source, target = (optimize_model(each, cpu_embedding=True) for each in pair("sym_int4"))
+    target.to("cpu").model.load_state_dict(source.model.state_dict())
+    assert torch.equal(result(target, tiny.text()), result(source, tiny.text()))
+
+
+def test_a_module_of_the_users_around_a_packed_model_saves_the_bytes(tmp_path):
+    source, target = (nn.ModuleDict({"body": each.model, "head": nn.Linear(72, 1)}) for each in pair("nf4"))
+    safetensors.torch.save_file(source.state_dict(), tmp_path / "file")
+    target.load_state_dict(safetensors.torch.load_file(tmp_path / "file"))
+    assert torch.equal(result(target.body, tiny.text()), result(source.body, tiny.text()))
+    assert (tmp_path / "file").stat().st_size < 1.2 * explain(source).weight_bytes
+
+
+def test_an_earlier_state_is_saved_in_the_form_that_the_model_has_now(tmp_path):
+    model, stock = tiny.exact("llama-biased")
+    earlier = copy.deepcopy(model.state_dict())
+    with pytest.warns(UserWarning, match="held as floats"):
+        model.lm_head.weight.data = model.lm_head.weight * 2
+    model.save_pretrained(tmp_path, state_dict=earlier)
+    assert error(result(AutoModelForCausalLM.from_pretrained(tmp_path), tiny.text()), result(stock, tiny.text())) < 2e-5
+
+
 def test_functional_calls_and_emptied_models():
     (model, stock), ids = tiny.exact("llama-biased"), tiny.text(1)["input_ids"]
     state, expected = model.state_dict(), stock(ids).logits
@@ -168,6 +201,8 @@ class Shared(nn.Module, huggingface_hub.PyTorchModelHubMixin):
 
 def test_a_hub_mixin_saves_the_values(tmp_path):
     model = optimize_model(Shared())
+    safetensors.torch.save_file(model.state_dict(), tmp_path / "file")
+    assert torch.equal(safetensors.torch.load_file(tmp_path / "file")["linear.weight"], model.linear.dequantized())
     model.save_pretrained(tmp_path)
     assert torch.equal(Shared.from_pretrained(str(tmp_path)).linear.weight, model.linear.dequantized())
 

@@ -37,6 +37,8 @@ READS = {
     "arithmetic": lambda w: 2 * w + 1,
     "casts": lambda w: w.half().double().clone(),
     "slices": lambda w: w[3:9, ::2],
+    "a row": lambda w: w[-2],
+    "formatting": lambda w: torch.tensor(float(f"{w[1, 2]:.6f}")),
     "reshapes": lambda w: w.T.reshape(-1),
     "expands": lambda w: w[None].expand(2, -1, -1).reshape(-1),
     "reductions": lambda w: w.abs().amax(1),
@@ -73,6 +75,8 @@ WRITES = {
     "an optimizer's": lambda w: torch._foreach_mul_([w], 2),
     "a copy": lambda w: w.copy_(torch.ones(48, 64)),
     "after an idle cast": lambda w: w.detach().cpu().float().zero_(),
+    "made contiguous": lambda w: w.data.contiguous().zero_(),
+    "ravelled": lambda w: w.ravel().zero_(),
     "a function": lambda w: w.apply_(abs),
 }
 
@@ -87,10 +91,14 @@ def test_editing_in_place_is_refused(write, mode, grid):
 
 
 def test_its_memory_cannot_be_borrowed(grid):
-    _, linear = grid
-    for source in (linear.weight, linear.weight.data):
-        with pytest.raises(ValueError, match="Assign its clone"):
-            nn.Linear(64, 48).weight.data = source
+    values, linear = grid
+    other = nn.Linear(64, 48)
+    with pytest.raises(ValueError, match="Assign its clone"):
+        other.weight.data = linear.weight
+    other.weight.data = linear.weight.data
+    assert torch.equal(other.weight, values)
+    other.weight.data.zero_()
+    assert torch.equal(linear.weight, values)
     with pytest.raises(ValueError, match="read-only"):
         linear.weight.numpy()[0] = 0
 
@@ -109,6 +117,7 @@ def test_matmuls_and_lookups_on_the_weight_decode_nothing(grid, monkeypatch):
     for product in (F.linear(x, linear.weight), x @ linear.weight.T, F.linear(x[None], linear.weight.float())[0]):
         assert error(product, x @ values.T) < 1e-6
     assert torch.equal(F.embedding(torch.tensor([5]), linear.weight), values[5:6])
+    assert torch.equal(linear.weight[5], values[5])
 
 
 @pytest.mark.parametrize("family", ["llama", "llama-biased", "siglip"])
@@ -147,6 +156,16 @@ def test_new_values_take_effect_and_can_be_packed_again(how, backend, tmp_path):
         assert_fused(each, backend)
         assert list(explain(each).left_float) == ["model.layers.0.mlp.up_proj"]
     assert not explain(optimize_model(model, "fp16")).left_float
+
+
+def test_new_values_can_be_assigned_and_undone_while_a_view_lives(grid):
+    values, linear = grid
+    before, view = linear.weight.data, linear.weight.T
+    with pytest.warns(UserWarning, match="held as floats"):
+        linear.weight.data = (2 * view).T
+    assert torch.equal(linear.weight, 2 * values) and torch.equal(view, values.T)
+    linear.weight.data = before
+    assert torch.equal(linear.weight, values)
 
 
 def test_a_weight_that_is_to_train_becomes_float(grid):

@@ -104,8 +104,7 @@ def load_low_bit(model: Model, folder: str | os.PathLike[str]) -> Model:
         (name, headers[key][1], expected[name]) for name, key in keys.items() if headers[key][1] != expected[name]
     ]
     stored.refuse_misfits(expected.keys() - keys.keys(), misshapen)
-    if type(model).__name__ in (model_config.get("architectures") or [type(model).__name__]):
-        stored.refuse_surplus(model, headers.keys() - keys.values())
+    stored.refuse_surplus(model, model_config, headers.keys() - keys.values())
 
     tensors = {}
     for file in files:

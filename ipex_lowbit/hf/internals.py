@@ -1,12 +1,9 @@
 """The private names of transformers that loading, saving and fusing rely on."""
 
 import copy
-import inspect
 import re
-import traceback
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from itertools import islice
 from typing import Any
 
 from accelerate import dispatch_model
@@ -67,12 +64,6 @@ def only_aligns_devices(module: nn.Module) -> bool:
     """Whether a module's forward is wrapped by no more than accelerate's moving of inputs."""
     hook: Any = getattr(module, "_hf_hook", None)
     return type(hook) is AlignDevicesHook and not hook.offload
-
-
-def is_taking_state_to_offload() -> bool:
-    """Whether the running state dict hook serves accelerate's `cpu_offload`, `disk_offload` or `dispatch_model`."""
-    callers = islice(traceback.walk_stack(inspect.currentframe()), 5)
-    return any(frame.f_globals.get("__name__") == dispatch_model.__module__ for frame, _ in callers)
 
 
 def class_made_by(auto_class: Any, model_type: str | None) -> Any:

@@ -1,6 +1,6 @@
 """The two ways in which transformers' loader fills a low-bit model: from floats, or from packed bytes."""
 
-import os
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from ..nn.matrix import PackedMatrix
 from ..nn.packed import matrix_shape
 from ..selection import Target, check_patterns, select
 from . import internals, stored
+from .config_file import read_json
 from .foreign import refuse_packed_tensors
 from .mapped import MappedFiles
 
@@ -93,8 +94,8 @@ class Opening:
     def loaded(self, missing: set[str], misshapen: list[tuple[str, Any, Any]], surplus: set[str]) -> None:
         stored.refuse_if_replaced(self.files, self.versions)
         stored.refuse_misfits(self._really_missing(missing), misshapen)
-        if surplus and self._is_as_saved():
-            stored.refuse_surplus(self.model, surplus)
+        if surplus and (path := Path(self.files[0]).with_name("config.json")).exists():
+            stored.refuse_surplus(self.model, read_json(path), surplus)
         declared = {name for pair in internals.declared_ties(self.model) for name in pair}
         for group in self.groups:
             name = next(name for name in group.modules if f"{name}.weight" not in missing)
@@ -109,19 +110,6 @@ class Opening:
     def _has_the_saved_class(self) -> bool:
         name = type(self.model).__name__
         return name in (self.model.config.architectures or [name])
-
-    def _is_as_saved(self) -> bool:
-        """False if the caller asked for another head, fewer layers or the like. transformers then lists the rest."""
-        kind = type(self.model)
-        try:
-            with torch.device("meta"):
-                saved = kind(type(self.model.config).from_pretrained(os.path.dirname(self.files[0])))
-        except Exception:  # The model takes more than its config to build.
-            return False
-        return (
-            self._has_the_saved_class()
-            and dict(saved.named_modules()).keys() == dict(self.model.named_modules()).keys()
-        )
 
     def _really_missing(self, missing: set[str]) -> set[str]:
         """Less what a tie will fill, and a head that the checkpoint's own architecture does not have."""

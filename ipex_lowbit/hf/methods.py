@@ -16,8 +16,6 @@ from .internals import PROCESSOR_FACTORY
 from .resizing import resize_token_embeddings
 from .saving import save
 
-_SAVERS = ("save_low_bit", "save_pretrained")
-
 
 def _to(model: Any, *args: Any, **kwargs: Any) -> nn.Module:
     for argument in (*args, kwargs.get("device")):
@@ -55,21 +53,21 @@ def _methods(model: nn.Module) -> dict[str, Callable[..., Any]]:
     return methods
 
 
-def has_foreign_saver(model: nn.Module) -> bool:
-    """As PEFT's and sentence-transformers' models have. Their loaders build float modules."""
-    return hasattr(type(model), "save_pretrained") and not isinstance(model, PreTrainedModel)
+def _attach(module: nn.Module, methods: dict[str, Callable[..., Any]]) -> None:
+    for name, method in methods.items():
+        if name not in vars(module) or bound_function(module, name):
+            vars(module)[name] = Bound(method, module)
 
 
 def attach(model: nn.Module, config: LowBitConfig) -> None:
-    for name, method in _methods(model).items():
-        if name not in vars(model) or bound_function(model, name):
-            vars(model)[name] = Bound(method, model)
+    _attach(model, _methods(model))
     # Other libraries save the transformers models that they wrap, and users save a tower or a base model alone.
+    savers: dict[str, Callable[..., Any]] = dict.fromkeys(
+        ("save_low_bit", "save_pretrained"), partial(save, config=config)
+    )
     for part in model.modules():
         if isinstance(part, PreTrainedModel) and part is not model and "low_bit_config" not in vars(part):
-            for name in _SAVERS:
-                if name not in vars(part) or bound_function(part, name):
-                    vars(part)[name] = Bound(partial(save, config=config), part)
+            _attach(part, savers | {"get_memory_footprint": _memory_footprint})
 
 
 def detach(module: nn.Module) -> None:

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..config import LowBitConfig
-from ..nn.convert import has_matrix
+from ..nn.convert import as_matrix, has_matrix
 from ..nn.fused import has_fused_decoder
-from ..nn.packed import PackedModule, packed_weights
+from ..nn.packed import PackedModule, matrix_shape, packed_weight, packed_weights
 from ..nn.readonly import ReadOnly
 from ..nn.state import ENTRY_NAMES, holds_bytes, matrix_in
 from ..nn.weight import PackedWeight
@@ -25,28 +25,38 @@ from .stored import format_marks
 
 def record_contents(model: nn.Module, config: LowBitConfig) -> None:
     """Lists the packed modules and the ties in the config."""
-    config.modules, holders = {}, defaultdict(list)
+    config.modules, holders, state = {}, defaultdict(list), model.state_dict(keep_vars=True)
     for name, weight in packed_weights(model, remove_duplicate=False):
         if has_matrix(model.get_submodule(name)):
             config.modules.setdefault(weight.matrix.format.name, []).append(name)
-    for name, tensor in model.state_dict(keep_vars=True).items():
+    for name, tensor in state.items():
         if isinstance(tensor, PackedWeight | nn.Parameter):
             holders[id(tensor.matrix.tie if isinstance(tensor, PackedWeight) else tensor)].append(name)
-    config.tied = [names for names in holders.values() if len(names) > 1]
+    tied = [names for names in holders.values() if len(names) > 1]
+    # A float cpu_embedding and its head are two tensors for as long as the model is on a device.
+    for names in config.tied if config.cpu_embedding else ():
+        floats = [state[name] for name in names if name in state and not isinstance(state[name], PackedWeight)]
+        is_equal = len(floats) == len(names) and all(torch.equal(each.cpu(), floats[0].cpu()) for each in floats[1:])
+        if is_equal and names not in tied:
+            tied.append(names)
+    config.tied = tied
 
 
-def _stored_weight(name: str, weight: PackedWeight, given: dict[str, Tensor]) -> dict[str, Tensor]:
-    try:
-        if "weight" not in given or given["weight"].is_meta:
-            raise ValueError("it is missing or offloaded")
-        if holds_bytes(given, weight):
-            matrix = matrix_in(given, (weight.matrix.rows, weight.matrix.cols), weight.matrix)
-        elif weight.holds(given["weight"]):
-            matrix = weight.matrix
-        else:
-            raise ValueError("it holds other values than the model. Load it into the model first")
-    except ValueError as error:
-        raise ValueError(f"Cannot save the state dict's {name}: {error}.") from None
+def _stored_weight(module: Any, given: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A module's entries of a state dict, in the form that the module has now."""
+    if "weight" not in given or given["weight"].is_meta:
+        raise ValueError("it is missing or offloaded")
+    weight = packed_weight(module)
+    if holds_bytes(given, module.weight):
+        matrix = matrix_in(given, matrix_shape(module), None if weight is None else weight.matrix)
+    elif weight is None:
+        return given
+    elif weight.holds(given["weight"]):
+        matrix = weight.matrix
+    else:
+        raise ValueError("it holds other values than the model. Load it into the model first")
+    if weight is None:
+        return {"weight": as_matrix(module, matrix.dequantized()).to(module.weight.dtype).contiguous()}
     return {"weight": matrix.packed(), **matrix.scales}
 
 
@@ -54,11 +64,14 @@ def stored_state(model: nn.Module, config: LowBitConfig, state: dict[str, Any] |
     """The tensors of format 1, in host memory. Tied ones are one again where devices had parted them."""
     state = dict(model.state_dict() if state is None else state)
     listed = {name for names in config.modules.values() for name in names}
-    for name, weight in packed_weights(model, remove_duplicate=False):
-        if name in listed:
-            prefix = f"{name}." if name else ""
+    for name, module in model.named_modules(remove_duplicate=False):
+        prefix = f"{name}." if name else ""
+        if name in listed or isinstance(module, PackedModule):
             given = {key: state.pop(prefix + key) for key in ENTRY_NAMES if prefix + key in state}
-            state.update({prefix + key: each for key, each in _stored_weight(f"{prefix}weight", weight, given).items()})
+            try:
+                state.update({prefix + key: each for key, each in _stored_weight(module, given).items()})
+            except ValueError as error:
+                raise ValueError(f"Cannot save the state dict's {prefix}weight: {error}.") from None
     for name, value in state.items():
         if isinstance(value, Tensor):
             state[name] = (value.clone() if isinstance(value, ReadOnly) else value).cpu()
@@ -102,10 +115,7 @@ def write(model: Any, folder: Path, config: LowBitConfig | None = None, **option
     config = (config or model.low_bit_config).replace()
     if is_part and not has_fused_decoder(model):
         config.kv_cache = None
-    earlier_ties = config.tied
     record_contents(model, config)
-    if config.cpu_embedding and not is_part:  # It hides a tie for as long as it lasts.
-        config.tied = earlier_ties
     if isinstance(model, PreTrainedModel):
         state = options.pop("state_dict", None) or None
         if not internals.saves_only_adapter(model):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from ..config import LowBitConfig
 from ..errors import CheckpointError
@@ -128,13 +129,34 @@ def _some(names: list[str]) -> str:
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
-def refuse_surplus(model: nn.Module, surplus: Iterable[str]) -> None:
-    """A tensor from inside the model would change its results. One beside it, such as a value head, would not."""
-    names = sorted(name for name in surplus if name.rpartition(".")[2] != FORMAT_KEY)
-    if inside := [name for name in names if name.partition(".")[0] in model._modules]:
-        raise CheckpointError(f"The checkpoint holds {_some(inside)}, for which {type(model).__name__} has no place.")
-    if names:
-        warnings.warn(f"The checkpoint's {_some(names)} has no place in {type(model).__name__}.", stacklevel=3)
+def _is_part_of(model: nn.Module, key: str) -> bool:
+    """Whether a tensor belongs to one of the model's linears or norms, or to a layer past its last."""
+    module = model
+    for name in key.split(".")[:-1]:
+        if (child := module._modules.get(name)) is None:
+            return isinstance(module, nn.ModuleList) and name.isdigit()
+        module = child
+    return not module._modules
+
+
+def _agrees(saved: Any, actual: Any) -> bool:
+    if isinstance(saved, dict):
+        return not isinstance(actual, dict) or all(_agrees(each, actual.get(key, each)) for key, each in saved.items())
+    return not isinstance(saved, int) or saved == actual
+
+
+def refuse_surplus(model: Any, saved_config: Mapping[str, Any], surplus: Iterable[str]) -> None:
+    """A tensor from inside the model would change its results. One beside it, such as a value head's, would not."""
+    names, kind = sorted(name for name in surplus if name.rpartition(".")[2] != FORMAT_KEY), type(model).__name__
+    if not names or kind not in (saved_config.get("architectures") or [kind]):
+        return  # The caller has asked for another head.
+    is_as_saved = not isinstance(model, PreTrainedModel) or _agrees(dict(saved_config), model.config.to_dict())
+    if is_as_saved and (inside := [name for name in names if _is_part_of(model, name)]):
+        raise CheckpointError(
+            f"The checkpoint holds {_some(inside)}, for which {kind} has no place. If the model was changed before it "
+            "was saved, build it in the same way and call load_low_bit(model, folder)."
+        )
+    warnings.warn(f"The checkpoint's {_some(names)} has no place in {kind}, and is left out.", stacklevel=3)
 
 
 def refuse_misfits(missing: Iterable[str], misshapen: Iterable[tuple[str, Any, Any]]) -> None:

@@ -1,5 +1,7 @@
 """Methods that sit on one module instance, and do not keep it alive."""
 
+import functools
+import inspect
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -46,6 +48,10 @@ class Bound:
     @property
     def __name__(self) -> str:
         return next((name for name, value in self._attributes.items() if value is self), "method")
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(functools.partial(self.function, None))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(self.module, *args, **kwargs)

@@ -15,25 +15,31 @@ class OnHost:
     """Stands in for the embedding's `_apply`, and carries ids to the host and their rows to the model's device."""
 
     def __init__(self, embedding: Any) -> None:
-        self.device = embedding.weight.device
+        self.device, self.parameter = embedding.weight.device, embedding.weight  # A tied head holds the same one.
         self.hooks = [
             embedding.register_forward_pre_hook(self.ids_to_host),
             embedding.register_forward_hook(self.rows_to_device),
         ]
-        # The same memory in a parameter of its own, so that a tied head can move without it.
-        embedding.weight = nn.Parameter(embedding.weight.detach().cpu(), requires_grad=False)
         vars(embedding)["_apply"] = Bound(self, embedding)
         self(embedding, lambda tensor: tensor)
 
     def __call__(self, embedding: Any, convert: Conversion, recurse: bool = True) -> nn.Module:
         self.device = destination(convert, torch.float32, self.device)[1]
-        _hold_weight(embedding, as_parameter=True)
-        type(embedding)._apply(
+        if self.device == _CPU:
+            self._hold_as_parameter(embedding)
+        elif "weight" in embedding._parameters:
+            # As a buffer it stays behind when the head moves, and transformers does not take it for the model's device.
+            self.parameter = embedding.weight
+            del embedding.weight
+            embedding.register_buffer("weight", self.parameter.detach().cpu())
+        return type(embedding)._apply(
             embedding, lambda tensor: tensor.to(_CPU, destination(convert, tensor.dtype, _CPU)[0]), recurse
         )
-        # transformers takes a model's first parameter for its device, so away from home the weight is a buffer.
-        _hold_weight(embedding, as_parameter=self.device == _CPU)
-        return embedding
+
+    def _hold_as_parameter(self, embedding: Any) -> None:
+        if (weight := embedding._buffers.pop("weight", None)) is not None:
+            self.parameter.data = weight
+            embedding.weight = self.parameter
 
     def ids_to_host(self, module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         return tuple(arg.cpu() for arg in args)
@@ -45,17 +51,8 @@ class OnHost:
         for hook in self.hooks:
             hook.remove()
         del embedding._apply
-        _hold_weight(embedding, as_parameter=True)
+        self._hold_as_parameter(embedding)
         embedding.to(self.device)
-
-
-def _hold_weight(embedding: Any, as_parameter: bool) -> None:
-    weight = embedding.weight.detach()
-    del embedding.weight
-    if as_parameter:
-        embedding.weight = nn.Parameter(weight, requires_grad=False)
-    else:
-        embedding.register_buffer("weight", weight)
 
 
 def keep_on_host(embedding: nn.Module, wanted: bool) -> None:

@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..hf.internals import Conv1D, is_taking_state_to_offload
+from ..hf.internals import Conv1D
 from .casts import Conversion
 from .matrix import HasMatrix, PackedMatrix
+from .savers import saver_needs_values
 from .state import ENTRY_NAMES, entries, holds_bytes, matrix_in
 from .stock_code import is_patched
 from .weight import PackedWeight
@@ -79,6 +80,11 @@ class PackedModule(HasMatrix, nn.Module):
         self._parameters.update(rest._apply(fn, recurse)._parameters)
         return self
 
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if not keep_vars and (weight := packed_weight(self)) is not None and not saver_needs_values():
+            destination.update({prefix + name: tensor for name, tensor in entries(weight).items()})
+
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
         _, missing, _, errors = rest
         given = {name: state[prefix + name] for name in ENTRY_NAMES if prefix + name in state}
@@ -125,26 +131,3 @@ class PackedModule(HasMatrix, nn.Module):
 
 def _refuse_torchscript() -> None:
     raise ValueError("TorchScript cannot hold packed weights. Trace or script ipex_lowbit.dequantize(model).")
-
-
-def _as_bytes(model: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    # An adapter is loaded onto models of any format, and offloading assigns the entries to the parameters.
-    if prefix or hasattr(model, "peft_config") or is_taking_state_to_offload():
-        return
-    for name, module in model.named_modules(remove_duplicate=False):
-        start = f"{name}." if name else ""
-        weight = state.get(f"{start}weight")
-        if isinstance(module, PackedModule) and type(weight) is PackedWeight and not isinstance(weight, nn.Parameter):
-            state.update({start + key: tensor for key, tensor in entries(weight).items()})
-
-
-def set_bytes_in_state_dict(model: nn.Module, wanted: bool) -> None:
-    """Has this model's own state dict hold packed weights as bytes.
-
-    That of a part of it, or of a model around it, holds them as they are. Those are written by savers that know of no
-    format, and that get the values.
-    """
-    for key in [key for key, hook in model._state_dict_hooks.items() if hook is _as_bytes]:
-        del model._state_dict_hooks[key]
-    if wanted:
-        model.register_state_dict_post_hook(_as_bytes)

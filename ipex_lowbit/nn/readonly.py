@@ -55,10 +55,10 @@ class ReadOnly(Tensor):
     def plain(self) -> Tensor:
         return self.held
 
-    def holds(self, other: Tensor) -> bool:
-        """Whether copying `other` into this tensor would change nothing."""
+    def accepts_copy(self, source: Tensor) -> bool:
+        """Makes `copy_(source)` true, if that needs no edit. Distributed training copies a weight over itself."""
         values = self.plain()
-        return other.shape == self.shape and torch.equal(values, other.to(values.device, values.dtype))
+        return source.shape == self.shape and torch.equal(values, source.to(values.device, values.dtype))
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -66,8 +66,7 @@ class ReadOnly(Tensor):
         if func is aten.detach_.default:
             return args[0]
         if func._schema.is_mutable and (target := _written(func, args, kwargs)) is not None:
-            # Distributed training and weight averaging copy a weight over itself.
-            if writes_are_dropped() or (func is aten.copy_.default and target.holds(args[1])):
+            if writes_are_dropped() or (func is aten.copy_.default and target.accepts_copy(args[1])):
                 return target if func._schema.returns else None
             raise _refusal(func.overloadpacket.__name__)
         if (result := func.decompose(*args, **kwargs)) is not NotImplemented:  # Inference mode leaves this to us.
@@ -96,6 +95,9 @@ class ReadOnly(Tensor):
     def tolist(self) -> Any:
         return self.plain().tolist()
 
+    def __format__(self, specification: str) -> str:
+        return format(self.plain(), specification) if not self.ndim else super().__format__(specification)
+
     def __dlpack__(self, **options: Any) -> Any:
         return self.plain().clone().__dlpack__(**options)
 
@@ -118,8 +120,9 @@ class ReadOnly(Tensor):
 
 def _refusal(how: str) -> ValueError:
     return ValueError(
-        f"Packed weights cannot be edited in place ({how}). Edit the float model, or ipex_lowbit.dequantize(model). "
-        "To merge an adapter, call dequantize(peft_model).merge_and_unload()."
+        f"Packed weights cannot be edited in place ({how}). Assign an edited clone() to the weight's .data, or "
+        "start from ipex_lowbit.dequantize(model). To merge an adapter, call "
+        "dequantize(peft_model).merge_and_unload()."
     )
 
 

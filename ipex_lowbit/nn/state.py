@@ -1,5 +1,6 @@
 """A packed weight in its model's state dict: its bytes, and beside them the name of their format."""
 
+import copy
 from typing import Any
 
 import torch
@@ -21,12 +22,12 @@ _CASTS = (Tensor.to, Tensor.type, Tensor.type_as, Tensor.float, Tensor.half, Ten
 class PackedBytes(ReadOnly):
     """Savers take it for the plain bytes that it holds. A cast to floats gives the weight that they stand for."""
 
-    weight: PackedWeight
+    weight: Any
 
     @classmethod
     def of(cls, weight: PackedWeight) -> "PackedBytes":
         entry = cls(weight.matrix.packed_for_others())
-        entry.weight = PackedWeight.of(weight.matrix, weight.dtype, weight.transposed)
+        entry.weight = weight.detach()
         return entry
 
     @classmethod
@@ -41,13 +42,24 @@ class PackedBytes(ReadOnly):
                 args = [each.weight if isinstance(each, cls) else each for each in args]
             return func(*args, **kwargs)
 
+    def accepts_copy(self, source: Tensor) -> bool:
+        if not isinstance(source, PackedBytes):
+            return super().accepts_copy(source)
+        if source.weight.matrix.format is not self.weight.matrix.format or not self.weight.accepts_copy(source.weight):
+            return False
+        self.held = self.weight.matrix.packed_for_others()
+        Tensor.data.__set__(self, ReadOnly(self.held))  # type: ignore[attr-defined]
+        return True
+
     @classmethod
     def read(cls, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if func in (aten.detach.default, aten.alias.default, aten.clone.default):
+        if func in (aten.detach.default, aten.alias.default):
             return cls.of(args[0].weight)
+        if func is aten.clone.default:
+            return cls.of(copy.deepcopy(args[0].weight))
         if func is aten._to_copy.default and kwargs.get("dtype") in (None, torch.uint8):
             return cls.of(args[0].weight.to(kwargs.get("device") or args[0].device))
-        if func.is_view or func in _QUESTIONS:
+        if func.is_view or func in _QUESTIONS or func.overloadpacket.__name__.endswith("_like"):
             return super().read(func, args, kwargs)
         raise ValueError(
             f"This entry of a state dict holds packed bytes, and {func.overloadpacket.__name__} would take them for "

@@ -27,6 +27,8 @@ class PackedWeight(ReadOnly):
 
     matrix: PackedMatrix
     transposed: bool
+    origin: "PackedWeight | None" = None  # The parameter of which this is the `data` or the transpose.
+    is_decoded = False  # Whether its own memory holds the values.
     replacements: ClassVar[list[int]] = [0]  # How often any packed weight has been given other contents.
 
     def __new__(cls, weight: "PackedWeight", requires_grad: bool = False, **attributes: Any) -> Any:
@@ -60,13 +62,10 @@ class PackedWeight(ReadOnly):
     def _become_float(self, values: Tensor) -> None:
         with torch.inference_mode(False):
             parameter = nn.Parameter(values.clone() if values.is_inference() else values.detach(), False)
-        try:
-            torch.utils.swap_tensors(self, parameter)
-        except RuntimeError as error:
-            raise ValueError(
-                "This packed weight cannot become float while a view or a compiled graph refers to it. Start from "
-                "ipex_lowbit.dequantize(model)."
-            ) from error
+        # `torch.utils.swap_tensors` does the same, but refuses while a view or a graph holds the packed tensor.
+        torch._C._swap_tensor_impl(self, parameter)
+        self.__class__, parameter.__class__ = parameter.__class__, self.__class__  # type: ignore[assignment]
+        self.__dict__, parameter.__dict__ = parameter.__dict__, self.__dict__
         PackedWeight.replacements[0] += 1
         warnings.warn(
             "A packed weight was given new values or a gradient, so it is held as floats from now on. "
@@ -85,7 +84,7 @@ class PackedWeight(ReadOnly):
         if isinstance(value, PackedWeight):
             self.matrix, self.transposed = value.matrix, value.transposed
             Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
-            self.held = value.held
+            self.held, self.is_decoded = value.held, value.is_decoded
             PackedWeight.replacements[0] += 1
         elif not isinstance(value, Tensor) or value.dtype not in _FLOATS:
             raise ValueError(f"A weight takes floats, not {getattr(value, 'dtype', type(value).__name__)}.")
@@ -108,6 +107,17 @@ class PackedWeight(ReadOnly):
                 self._become_float(self.plain())
         return Tensor.requires_grad_(self, requires_grad)
 
+    def accepts_copy(self, source: Tensor) -> bool:
+        origin = self if isinstance(self, nn.Parameter) else self.origin
+        is_transpose = isinstance(origin, PackedWeight) and origin.transposed != self.transposed
+        if not isinstance(source, PackedWeight) or source.shape != self.shape or is_transpose:
+            return self.holds(source)
+        source = source.to(self.device, self.dtype)
+        if isinstance(origin, PackedWeight) and origin.matrix is self.matrix:
+            origin.data = source
+        self.data = source
+        return True
+
     def holds(self, other: Tensor) -> bool:
         return other.shape == self.shape and (
             other.is_meta == self.is_meta and (self.is_meta or torch.equal(self.plain(), other.to(self.device)))
@@ -116,6 +126,29 @@ class PackedWeight(ReadOnly):
     @property
     def nbytes(self) -> int:  # type: ignore[override]
         return self.matrix.nbytes
+
+    def _decode_into_own_memory(self) -> None:
+        """For code that takes a tensor's memory as it is. A parameter is never made to hold its floats."""
+        if not self.is_decoded:
+            with torch.inference_mode(False):
+                values = self.plain()
+                with torch._C._DisableTorchDispatch():
+                    Tensor.set_(self, values.untyped_storage(), 0, values.shape, values.stride())
+            self.is_decoded = True
+
+    def is_contiguous(self, memory_format: Any = torch.contiguous_format) -> bool:
+        """safetensors asks this before it writes what lies at the tensor's address."""
+        if isinstance(self, nn.Parameter) or type(self.held) is not Tensor or self.is_meta:
+            return False
+        self._decode_into_own_memory()
+        return super().is_contiguous(memory_format=memory_format)
+
+    def contiguous(self, memory_format: Any = torch.contiguous_format) -> Tensor:
+        """For a stock weight this is no copy, so an edit of it must not pass unnoticed."""
+        return self.clone() if self.transposed or self.requires_grad else ReadOnly(self.plain())
+
+    def ravel(self) -> Tensor:
+        return self.reshape(-1)
 
     def untyped_storage(self) -> Any:
         """Savers look here for tensors that share memory. An empty one at an address of its own shares none."""
@@ -182,7 +215,9 @@ def _unpickle(
 def _may_share_memory(tensor: Tensor, source: Tensor) -> bool:
     """torch asks this for `tensor.data = source`, which is the one copy that a subclass is never told of."""
     if isinstance(source, PackedWeight) and not isinstance(tensor, PackedWeight):
-        raise ValueError("A packed weight has no float memory that `.data =` could share. Assign its clone().")
+        if isinstance(source, nn.Parameter):
+            raise ValueError("A packed weight has no float memory that `.data =` could share. Assign its clone().")
+        source._decode_into_own_memory()
     return aten._has_compatible_shallow_copy_type.default.decompose(tensor, source)
 
 
@@ -193,11 +228,13 @@ _library.impl("_has_compatible_shallow_copy_type", _may_share_memory, "PythonTLS
 
 
 def _alias(weight: PackedWeight, flip: bool = False) -> Tensor:
-    return PackedWeight.of(weight.matrix, weight.dtype, weight.transposed != flip)
+    alias = PackedWeight.of(weight.matrix, weight.dtype, weight.transposed != flip)
+    alias.origin = weight if isinstance(weight, nn.Parameter) else weight.origin
+    return alias
 
 
 def _convert(weight: PackedWeight, dtype: Any = None, device: Any = None, **options: Any) -> Tensor | None:
-    if (dtype or weight.dtype) not in _FLOATS:
+    if (dtype or weight.dtype) not in _FLOATS or weight.is_decoded:
         return None
     return PackedWeight.of(weight.matrix.to(device or weight.device), dtype or weight.dtype, weight.transposed)
 
@@ -213,6 +250,15 @@ def _look_up(weight: Tensor, ids: Tensor, *gradient_options: Any) -> Tensor | No
     if not isinstance(weight, PackedWeight) or weight.transposed or weight.matrix.scales:
         return None
     return backends.embedding(Operand(weight.matrix, dtype=weight.dtype), ids)
+
+
+def _select(weight: PackedWeight, dim: int, index: int) -> Tensor | None:
+    """One row of a large table is decoded alone."""
+    if dim not in (0, -2) or not -len(weight) <= index < len(weight):
+        return None
+    with torch.inference_mode(False):
+        row = _look_up(weight, torch.tensor(index % len(weight), device=weight.device))
+        return None if row is None else ReadOnly(row)
 
 
 def _is_traced(data: Tensor) -> bool:
@@ -232,4 +278,5 @@ _ON_BYTES: dict[Any, Callable[..., Tensor | None]] = _VIEWS | {
     aten.mm.default: _multiply,
     aten.addmm.default: lambda bias, x, weight, **factors: None if factors else _multiply(x, weight, bias),
     aten.embedding.default: _look_up,
+    aten.select.int: _select,
 }
