@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+_WEIGHTS_AT_ONCE = 1 << 15  # Each is tried with all candidates side by side.
+
 
 def inverse(x: Tensor) -> Tensor:
     """1 / x, or 0 where that would overflow."""
@@ -25,6 +27,13 @@ class Search:
         self, blocks: Tensor, importance: Tensor, nearest: Callable[[Tensor], Tensor], with_minimum: bool
     ) -> tuple[Tensor, Tensor]:
         """The scales and minimums of least weighted error: each candidate rounding is refitted by least squares."""
+        parts = blocks.split(max(1, _WEIGHTS_AT_ONCE // blocks[0].numel()))
+        scales, minimums = zip(*(self._fit(part, importance, nearest, with_minimum) for part in parts), strict=True)
+        return torch.cat(scales), torch.cat(minimums)
+
+    def _fit(
+        self, blocks: Tensor, importance: Tensor, nearest: Callable[[Tensor], Tensor], with_minimum: bool
+    ) -> tuple[Tensor, Tensor]:
         low, high = blocks.aminmax(dim=-1, keepdim=True)
         origin = low if with_minimum else torch.zeros_like(low)
         peak = high - low if with_minimum else torch.where(high < low.abs(), low, high)
@@ -38,18 +47,16 @@ class Search:
         # Without a minimum the fit passes through zero, which means of zero express.
         per_cost = inverse(total(1.0)) * with_minimum
         sum_x = total(x)
-        best, minimum = torch.zeros_like(low), torch.zeros_like(low)
-        scale = torch.full_like(low, 1 / self.peak)
-        factors = self.first + self.step * torch.arange(self.count, dtype=torch.float32, device="cpu")
         # In float32, as the native gains are: 16-bit weights often land right between two codes.
-        for gain in (self.peak * factors).tolist():
-            q = nearest(x * gain + with_minimum * (self.peak - gain) / 2)
-            sum_q = total(q)
-            mean_q = sum_q * per_cost
-            covariance = total(q * x) - mean_q * sum_x
-            slope = covariance * inverse(total(q * q) - mean_q * sum_q)
-            better = slope * covariance > best
-            best = torch.where(better, slope * covariance, best)
-            scale = torch.where(better, slope, scale)
-            minimum = torch.where(better, sum_x * per_cost - slope * mean_q, minimum)
+        factors = self.first + self.step * torch.arange(self.count, dtype=torch.float32, device="cpu")
+        gains = (self.peak * factors).view(-1, 1, 1, 1).to(x.device)
+        q = nearest(x * gains + with_minimum * (self.peak - gains) / 2)
+        sum_q = total(q)
+        mean_q = sum_q * per_cost
+        covariance = total(q * x) - mean_q * sum_x
+        slope = covariance * inverse(total(q * q) - mean_q * sum_q)
+        explained, best = (slope * covariance).max(0, keepdim=True)
+        fits = explained[0] > 0
+        scale = torch.where(fits, slope.gather(0, best)[0], 1 / self.peak)
+        minimum = torch.where(fits, (sum_x * per_cost - slope * mean_q).gather(0, best)[0], 0)
         return scale * peak, minimum * peak + origin

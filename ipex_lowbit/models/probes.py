@@ -33,6 +33,9 @@ def _agrees(run: Callable[[Tensor], Tensor], x: Tensor, expected: Tensor) -> boo
 
 
 def identify_activation(function: Any) -> str:
+    for name, known in ACTIVATIONS.items():
+        if function is known:
+            return name
     module = isinstance(function, nn.Module)
     run = partial(type(function).forward, function) if module else function
     x = torch.cat([_ramp(-8, 8, 65), _ramp(-1000, 1000, 41)])

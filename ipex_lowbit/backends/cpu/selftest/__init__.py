@@ -11,6 +11,7 @@ from . import blocks, matrices
 from .samples import Mismatch, Samples
 
 
+@torch.inference_mode()
 def _run(core: Core) -> str | None:
     samples = Samples()
     try:
