@@ -38,7 +38,7 @@ def as_the_kernel_reads(linear):
     """It holds NF4's code book as bytes, within 0.4% of the largest value."""
     if linear.format_name != "nf4":
         return linear.dequantized()
-    format, (rows, cols) = linear.format, linear.matrix_shape
+    format, rows, cols = linear.format, linear.out_features, linear.in_features
     book, (codes, scales, _) = (
         (format.codebook * 112.048).round() / 112.048,
         format.unpack(format.panels(linear.packed(), cols)),
