@@ -21,6 +21,7 @@ from ipex_lowbit import AutoModelForCausalLM, FallbackWarning, dequantize, expla
 from ipex_lowbit.backends.cpu import library
 from ipex_lowbit.models import describes, registry
 from ipex_lowbit.models.llama import llama as describe_llama
+from ipex_lowbit.nn.fused import fused_forward
 
 
 def doubled(function):
@@ -57,6 +58,14 @@ def test_patched_code_runs(patch, used_before, monkeypatch):
         assert error(got, result(stock, given)) < 2e-5 and error(got, unpatched) > 0.01
     calls = explain(model).fallback_calls
     assert error(result(model, given), unpatched) < 2e-5 and explain(model).fallback_calls == calls
+
+
+def test_stock_code_is_followed_once_for_all_layers():
+    model = exact("llama")[0]
+    result(model, tiny.text())
+    for each in (model, copy.deepcopy(model)):
+        first, *others = (fused_forward(layer).plan(layer).watch.code for layer in each.model.layers)
+        assert others and all(other is first for other in others)
 
 
 def test_a_replaced_attention_function_runs(monkeypatch):

@@ -21,6 +21,7 @@ from ..models import describe, is_described
 from .bound import Bound, bound_function
 from .casts import Conversion
 from .plan import Plan
+from .stock_code import KnownCode
 from .stretch import STRETCH
 from .watch import Watch
 from .weight import PackedWeight
@@ -38,8 +39,8 @@ class NoPlan(NamedTuple):
 class FusedForward:
     """Called with the layer first, through a `Bound`."""
 
-    def __init__(self, kv_cache: str | None, keep_float32: bool, warned: set[str]) -> None:
-        self.warned = warned
+    def __init__(self, kv_cache: str | None, keep_float32: bool, warned: set[str], known_code: KnownCode) -> None:
+        self.warned, self.known_code = warned, known_code
         dtypes = (torch.float32, torch.float16, torch.bfloat16)
         self.codecs = {dtype: CODECS[kv_cache] if kv_cache else default_codec(dtype, keep_float32) for dtype in dtypes}
         self.fallbacks: Counter[str] = Counter()
@@ -52,7 +53,8 @@ class FusedForward:
         plan = self._plan
         if plan is None or not plan.watch.unchanged(layer):
             self._plan = plan = None  # It holds the old tensors.
-            watch = Watch(layer)  # Made first, so that it sees what another thread changes during the planning.
+            # Made first, so that it sees what another thread changes during the planning.
+            watch = Watch(layer, self.known_code)
             try:
                 plan = Plan(layer, watch)
             except Unsupported as why:
@@ -164,12 +166,13 @@ def has_fused_decoder(model: nn.Module) -> bool:
 
 def fuse(model: nn.Module, kv_cache: str | None, keep_float32: bool) -> None:
     warned: set[str] = set()
+    known_code = KnownCode()
     for _, layer in described_layers(model):
         slot, earlier = _forward_slot(layer), fused_forward(layer)
         current = vars(layer).get(slot)
         if not (current is None or earlier or getattr(current, "__func__", None) is type(layer).forward):
             continue  # Someone else's forward, which may compute something else.
-        forward = FusedForward(kv_cache, keep_float32, earlier.warned if earlier else warned)
+        forward = FusedForward(kv_cache, keep_float32, earlier.warned if earlier else warned, known_code)
         if earlier:
             forward.fallbacks = earlier.fallbacks
         vars(layer).update({slot: _LayerForward(forward, layer), "_apply": Bound(forward.apply, layer)})

@@ -1,7 +1,9 @@
 """The code that a layer's stock forward would run, and that its fused block runs in place of."""
 
 import inspect
+import itertools
 from collections.abc import Callable, Iterator
+from operator import is_
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -49,28 +51,38 @@ def is_patched(function: Any, module_name: str) -> bool:
 
 
 class StockCode:
-    """Follows each forward to the methods and functions that it names, and lists where each of them is kept."""
+    """Follows each forward to the methods and functions that it names, and notices when one of them is replaced."""
 
     def __init__(self, modules: list[nn.Module]) -> None:
-        self.attributes: dict[tuple[type, str], None] = {}  # Of classes.
-        self.entries: dict[tuple[int, str], dict[str, Any]] = {}  # The namespace for each (id of it, name).
+        self._attributes: dict[tuple[type, str], None] = {}  # Of classes.
+        self._entries: dict[tuple[int, str], dict[str, Any]] = {}  # The namespace for each (id of it, name).
         self.patches: dict[type, str] = {}  # For each class, the first thing in its reach that has been replaced.
         self.argument_names: set[str] = set()  # All that the code could take from its keyword arguments.
         for kind in dict.fromkeys(map(stock_class, modules)):
             self._kind, self._seen = kind, set[Any]()
-            self.attributes[kind, "__call__"] = None
+            self._attributes[kind, "__call__"] = None
             if _home(kind.__call__).partition(".")[0] not in _LIBRARIES:
                 self._visit_method("__call__")
             self._visit_method("forward")
         for kind in {type(each) for each in modules if type(each) is not stock_class(each)}:
-            self.attributes[kind, "forward"] = None
+            self._attributes[kind, "forward"] = None
             if "forward" in vars(kind) and is_patched(kind.forward, kind.__module__):
                 self.patches.setdefault(vars(kind)["stock_class"], f"{kind.__name__}.forward")
+        self._tables, self._keys = list(self._entries.values()), [name for _, name in self._entries]
+        self._owners, self._names = zip(*self._attributes, strict=True)
+        self._found = list(self._look_up())
+
+    def _look_up(self) -> Iterator[Any]:
+        attributes = map(getattr, self._owners, self._names, itertools.repeat(None))
+        return itertools.chain(map(dict.get, self._tables, self._keys), attributes)
+
+    def unchanged(self) -> bool:
+        return all(map(is_, self._look_up(), self._found))
 
     def _visit_method(self, name: str) -> None:
         owner = next((base for base in self._kind.__mro__ if name in vars(base)), nn.Module)
         if name in ("forward", "__call__") or (owner is not nn.Module and inspect.isfunction(vars(owner)[name])):
-            self.attributes[self._kind, name] = None
+            self._attributes[self._kind, name] = None
             self._visit(vars(owner)[name], f"{owner.__name__}.{name}", owner.__module__, check=True)
 
     def _visit(self, function: Any, label: str, module_name: str, check: bool) -> None:
@@ -105,7 +117,24 @@ class StockCode:
                 self._visit_entry(namespace, name, module_name, name)
 
     def _visit_entry(self, table: dict[str, Any], name: str, module_name: str, label: str) -> None:
-        self.entries[id(table), name] = table
+        self._entries[id(table), name] = table
         function: Callable[..., Any] | None = table.get(name)
         if function is not None:  # Only a library's own imports are known. Other code may import anything.
             self._visit(function, label, module_name, check=module_name.partition(".")[0] in _LIBRARIES)
+
+
+class KnownCode:
+    """One model's `StockCode`. Following it takes a millisecond, and most layers are of the same classes."""
+
+    def __init__(self) -> None:
+        self._by_classes: dict[tuple[type, ...], StockCode] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return KnownCode, ()
+
+    def of(self, modules: list[nn.Module]) -> StockCode:
+        classes = tuple(map(type, modules))
+        code = self._by_classes.get(classes)
+        if code is None or not code.unchanged():
+            code = self._by_classes[classes] = StockCode(modules)
+        return code

@@ -12,7 +12,7 @@ from ..backends.call import FloatTensor
 from ..errors import Unsupported
 from ..hf import internals
 from ..models.probes import identify_activation, identify_norm
-from .stock_code import StockCode, stock_class
+from .stock_code import KnownCode, stock_class
 from .weight import PackedWeight
 
 GLOBAL_HOOKS: list[Any] = [
@@ -48,22 +48,21 @@ def _passes_a_probe(part: nn.Module) -> bool:
 class Watch:
     """It holds no reference to the layer or its attributes, which hold it."""
 
-    def __init__(self, layer: nn.Module) -> None:
+    def __init__(self, layer: nn.Module, known_code: KnownCode) -> None:
         self.parts = {name: part for name, part in layer.named_modules() if name}
         modules = [layer, *self.parts.values()]
-        self.code = StockCode(modules)
+        self.code = known_code.of(modules)
         members = [table for each in modules for table in (each._modules, each._parameters, each._buffers) if table]
         self.tensors = [value for table in members for value in table.values() if isinstance(value, Tensor)]
 
         entries: list[tuple[Any, str]] = [(table, name) for table in members for name in table]
         entries += [(vars(part), name) for part in self.parts.values() for name in ("forward", *_settings(part))]
-        entries += [(table, name) for (_, name), table in self.code.entries.items()]
         self.tables, self.keys = zip(*entries, strict=True)
         self.values = list(map(dict.get, self.tables, self.keys))
 
         attributes: list[tuple[Any, str]] = [(part, "__class__") for part in self.parts.values()]
         attributes += [(each, "matrix") for each in self.tensors if type(each) is PackedWeight]
-        self.owners, self.names = zip(*attributes, *self.code.attributes, strict=True)
+        self.owners, self.names = zip(*attributes, strict=True)
         self.attributes = list(map(getattr, self.owners, self.names))
 
         self.kind, self.own_names = type(layer), _settings(layer)
@@ -94,6 +93,7 @@ class Watch:
             return (
                 all(map(is_, map(dict.get, self.tables, self.keys), self.values))
                 and all(map(is_, map(getattr, self.owners, self.names, repeat(None)), self.attributes))
+                and self.code.unchanged()
                 and type(layer) is self.kind
                 and all(map(is_, map(layer.__dict__.get, self.own_names), self.own_values))
                 and self.configs == self.config_copies
