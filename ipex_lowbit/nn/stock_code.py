@@ -1,15 +1,14 @@
 """The code that a layer's stock forward would run, and that its fused block runs in place of."""
 
 import inspect
-import itertools
 from collections.abc import Callable, Iterator
-from operator import is_
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from torch import nn
 
 from ..hf import internals
+from .snapshot import Snapshot
 
 _LIBRARIES = ("builtins", "torch", "transformers", "kernels")
 
@@ -68,16 +67,7 @@ class StockCode:
             self._attributes[kind, "forward"] = None
             if "forward" in vars(kind) and is_patched(kind.forward, kind.__module__):
                 self.patches.setdefault(vars(kind)["stock_class"], f"{kind.__name__}.forward")
-        self._tables, self._keys = list(self._entries.values()), [name for _, name in self._entries]
-        self._owners, self._names = zip(*self._attributes, strict=True)
-        self._found = list(self._look_up())
-
-    def _look_up(self) -> Iterator[Any]:
-        attributes = map(getattr, self._owners, self._names, itertools.repeat(None))
-        return itertools.chain(map(dict.get, self._tables, self._keys), attributes)
-
-    def unchanged(self) -> bool:
-        return all(map(is_, self._look_up(), self._found))
+        self.snapshot = Snapshot([(table, name) for (_, name), table in self._entries.items()], self._attributes)
 
     def _visit_method(self, name: str) -> None:
         owner = next((base for base in self._kind.__mro__ if name in vars(base)), nn.Module)
@@ -135,6 +125,6 @@ class KnownCode:
     def of(self, modules: list[nn.Module]) -> StockCode:
         classes = tuple(map(type, modules))
         code = self._by_classes.get(classes)
-        if code is None or not code.unchanged():
+        if code is None or not code.snapshot.unchanged():
             code = self._by_classes[classes] = StockCode(modules)
         return code

@@ -1,7 +1,6 @@
 """Notices when a layer is no longer what its fused block was planned from. It may run for every layer and token."""
 
 import copy
-from itertools import repeat
 from operator import is_
 from typing import Any
 
@@ -12,6 +11,7 @@ from ..backends.call import FloatTensor
 from ..errors import Unsupported
 from ..hf import internals
 from ..models.probes import identify_activation, identify_norm
+from .snapshot import Snapshot
 from .stock_code import KnownCode, stock_class
 from .weight import PackedWeight
 
@@ -57,13 +57,9 @@ class Watch:
 
         entries: list[tuple[Any, str]] = [(table, name) for table in members for name in table]
         entries += [(vars(part), name) for part in self.parts.values() for name in ("forward", *_settings(part))]
-        self.tables, self.keys = zip(*entries, strict=True)
-        self.values = list(map(dict.get, self.tables, self.keys))
-
         attributes: list[tuple[Any, str]] = [(part, "__class__") for part in self.parts.values()]
         attributes += [(each, "matrix") for each in self.tensors if type(each) is PackedWeight]
-        self.owners, self.names = zip(*attributes, strict=True)
-        self.attributes = list(map(getattr, self.owners, self.names))
+        self.snapshot = Snapshot(entries, attributes)
 
         self.kind, self.own_names = type(layer), _settings(layer)
         self.own_values = list(map(vars(layer).get, self.own_names))
@@ -91,9 +87,8 @@ class Watch:
     def unchanged(self, layer: nn.Module) -> bool:
         try:
             return (
-                all(map(is_, map(dict.get, self.tables, self.keys), self.values))
-                and all(map(is_, map(getattr, self.owners, self.names, repeat(None)), self.attributes))
-                and self.code.unchanged()
+                self.snapshot.unchanged()
+                and self.code.snapshot.unchanged()
                 and type(layer) is self.kind
                 and all(map(is_, map(layer.__dict__.get, self.own_names), self.own_values))
                 and self.configs == self.config_copies
