@@ -1,8 +1,6 @@
 """Small, fast Hugging Face models on CPUs and Intel GPUs. Importing it registers the quantizer with transformers."""
 
-from .config import LowBitConfig
 from .errors import CheckpointError, FallbackWarning
-from .export import dequantize
 from .hf.auto import (
     AutoModel,
     AutoModelForCausalLM,
@@ -14,7 +12,9 @@ from .hf.auto import (
     AutoModelForSpeechSeq2Seq,
     AutoModelForTokenClassification,
 )
+from .hf.export import dequantize
 from .optimize import load_low_bit, low_memory_init, optimize_model
+from .quantize.config import LowBitConfig
 from .report import explain
 from .version import __version__
 

@@ -8,15 +8,15 @@ import torch
 from torch import nn
 
 from . import backends
-from .config import LowBitConfig
-from .conversion import config_of, expert_weights
 from .errors import Unsupported
+from .fusion.layer import fused_forward
 from .models import is_described
 from .nn.convert import has_matrix
-from .nn.fused import fused_forward
 from .nn.packed import packed_weight
 from .nn.weight import PackedWeight
-from .selection import select
+from .quantize.config import LowBitConfig, config_of
+from .quantize.packing import expert_weights
+from .quantize.selection import select
 
 
 @dataclass(frozen=True, repr=False)

@@ -10,7 +10,7 @@ if not (torch.cuda.is_available() or torch.xpu.is_available()):
 
 import simulated_xpu
 
-from ipex_lowbit.backends import cpu, trust
+from ipex_lowbit.backends import cpu, verification
 from ipex_lowbit.backends.cpu import abi, library
 from ipex_lowbit.backends.xpu.device import why_no_triton
 
@@ -96,4 +96,4 @@ def without_triton(monkeypatch):
 @pytest.fixture
 def untested_paths(monkeypatch):
     """Forgets the self-tests' verdicts for one test."""
-    monkeypatch.setattr(trust, "verdicts", {})
+    monkeypatch.setattr(verification, "verdicts", {})

@@ -309,7 +309,7 @@ def test_the_level_can_be_lowered(monkeypatch):
 def test_a_level_that_fails_its_self_test_is_passed_over(monkeypatch):
     *lower, highest = library.cores()
     monkeypatch.setattr(
-        "ipex_lowbit.backends.cpu.selftest.failure", lambda core: "wrong" if core.level_name == highest else None
+        "ipex_lowbit.backends.cpu.self_test.failure", lambda core: "wrong" if core.level_name == highest else None
     )
     with pytest.warns(FallbackWarning, match="self-test"):
         assert getattr(library.core.__wrapped__(), "level_name", None) == (lower or [None])[-1]

@@ -1,20 +1,18 @@
 """Runs linears and blocks wherever their weights are. Back ends know no architecture."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch as _torch
 from torch import Tensor
 
 from ..formats import Format
-from ..models import Block
-from . import cpu, trust, xpu
+from ..formats.matrix import Operand
+from ..spec import Block
+from . import cpu, verification, xpu
 from .call import FloatTensor
 from .torch import linear as reference
 from .torch.block import TorchBlock
-
-if TYPE_CHECKING:
-    from ..nn.matrix import Operand
 
 __all__ = ["block_runner", "embedding", "linear", "name_for", "notes_for", "quantize"]
 
@@ -27,7 +25,7 @@ def name_for(device: _torch.device) -> str:
 
 def notes_for(device: _torch.device) -> list[str]:
     """What keeps a device from its fastest paths."""
-    notes = trust.failures(device)
+    notes = verification.failures(device)
     if device.type == "cpu" and not cpu.core():
         notes.append("the native core is missing or switched off")
     if xpu.serves(device) and (missing := xpu.why_no_triton()):
@@ -35,19 +33,19 @@ def notes_for(device: _torch.device) -> list[str]:
     return notes
 
 
-def _check_device(operand: "Operand", x: Tensor) -> None:
+def _check_device(operand: Operand, x: Tensor) -> None:
     if x.device != operand.held.data.device:
         raise RuntimeError(f"The input is on {x.device}, but the packed weight is on {operand.matrix.device}.")
 
 
-def linear(operand: "Operand", x: Tensor) -> Tensor:
+def linear(operand: Operand, x: Tensor) -> Tensor:
     _check_device(operand, x)
     if cpu.serves(x):
         return cpu.linear(operand, x)
     return xpu.project((operand,), x) if xpu.serves(x.device) else reference.project((operand,), x)
 
 
-def embedding(operand: "Operand", ids: Tensor) -> Tensor:
+def embedding(operand: Operand, ids: Tensor) -> Tensor:
     if ids.dtype not in (_torch.int64, _torch.int32):
         raise ValueError(f"Token ids must be int64 or int32, not {ids.dtype}.")
     _check_device(operand, ids)

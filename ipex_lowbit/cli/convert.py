@@ -4,12 +4,12 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from ..config import ROLES
 from ..hf.auto import AutoModel
 from ..hf.replacing import replacing
 from ..hf.saving import write
 from ..hf.sentence_files import find_sentence_files
 from ..measure.text import read_text, token_windows
+from ..quantize.config import ROLES
 from ..report import explain
 from .loading import add_model_arguments, at_least, is_float, is_gguf, load, load_processor, tokenizer_of
 

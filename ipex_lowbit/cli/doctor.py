@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 
-from ..backends import name_for, trust, xpu
-from ..backends.cpu import library, selftest
+from ..backends import name_for, verification, xpu
+from ..backends.cpu import library, self_test
 from ..backends.torch import extension
 from ..backends.xpu.block import cache_kernels_work
 from ..backends.xpu.linear import layout_for, lookup_works
 from ..errors import FallbackWarning
 from ..formats import FORMATS
-from ..kv.codecs import CODECS
 from ..models import Norm
+from ..state.codecs import CODECS
 from ..version import __version__
 
 _FAILED = "FAILED: "
@@ -46,7 +46,7 @@ def _cpu() -> Iterator[tuple[str, str]]:
     yield "cpu back end", f"{name_for(torch.device('cpu'))}, {torch.get_num_threads()} threads"
     try:
         for name, core in library.cores().items():
-            problem = selftest.failure(core)
+            problem = self_test.failure(core)
             yield f"cpu: {name} kernels", _FAILED + problem if problem else "ok"
     except OSError as error:
         yield "cpu: native core", f"{_FAILED}{error}; install a C++17 compiler and reinstall"
@@ -64,7 +64,7 @@ def _devices() -> Iterator[tuple[str, str]]:
     except ValueError as error:
         yield "xpu", str(error)
     for device in devices:
-        x = trust.sample(1, 2, 2, 64).to(device, torch.float32 if device.type == "cpu" else torch.float16)
+        x = verification.sample(1, 2, 2, 64).to(device, torch.float32 if device.type == "cpu" else torch.float16)
         extension.normalize(Norm("rms", x[0, 0, 0]), x[0])
         extension.normalize(Norm("layer", x[0, 0, 0], x[0, 0, 1]), x[0])
         extension.rotate(x, x, x[:, :, 0], x[:, :, 1])
@@ -74,7 +74,7 @@ def _devices() -> Iterator[tuple[str, str]]:
                 lookup_works(format, device)
             for codec in CODECS.values():
                 cache_kernels_work(codec, 64, 4 * codec.quantized, torch.float16, device)
-    for (path, device), problem in trust.verdicts.items():
+    for (path, device), problem in verification.verdicts.items():
         yield f"{device}: {path}", _FAILED + problem if problem else "ok"
 
 

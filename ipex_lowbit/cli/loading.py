@@ -13,8 +13,8 @@ from ..formats import FORMATS
 from ..hf import auto
 from ..hf.checkpoint import saved_config, whole_folder
 from ..hf.folder import open_folder
-from ..hf.internals import class_made_by
-from ..kv.codecs import CODECS
+from ..state.codecs import CODECS
+from ..transformers_internals import class_made_by
 
 # The first that knows the model's type is used, unless another one makes the very class that it was saved from.
 _KINDS: list[Any] = [

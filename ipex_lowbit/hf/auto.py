@@ -7,16 +7,17 @@ import transformers
 from torch import nn
 
 from ..backends.xpu import require_device
-from ..config import OPTIONS, LowBitConfig
-from ..conversion import check_kv_cache, finish
 from ..errors import CheckpointError
 from ..formats import get_format
-from ..optimize import optimize_model
+from ..quantize.config import OPTIONS, LowBitConfig
+from ..quantize.packing import check_kv_cache
 from .arguments import HUB_ARGUMENTS, default_dtype, drop_legacy_arguments
 from .checkpoint import saved_config, whole_folder
+from .conversion import finish
 from .dry_run import dry_run
 from .folder import ModelFolder, open_folder
 from .foreign import foreign_quantization, foreign_refusal, refuse_packed_tensors, transformers_reads
+from .in_place import convert_in_place
 from .quantizer import register_with
 
 _CHANGEABLE_AT_LOAD = ("kv_cache", "optimize_llm", "cpu_embedding")
@@ -137,7 +138,7 @@ class _AutoClass:
         if calibration is None:
             return cls._load_checked(folder, args, kwargs | {"quantization_config": config}, is_float=True)
         loaded = cls._load_checked(folder, args, kwargs, is_float=True)  # Calibration runs the whole float model.
-        optimize_model(_model_in(loaded), calibration=calibration, **_options_of(config))
+        convert_in_place(_model_in(loaded), config, calibration)
         return loaded
 
     @classmethod
@@ -176,16 +177,12 @@ class _AutoClass:
             return arguments.load_float(source, cls.stock, args, kwargs)
         low_bit = LowBitConfig(options.pop("low_bit", None), **options)
         loaded = arguments.load_float(source, cls.stock, args, {"use_kernels": False} | kwargs)
-        optimize_model(_model_in(loaded), **_options_of(low_bit))
+        convert_in_place(_model_in(loaded), low_bit)
         return loaded
 
 
 def _is_gguf_path(name: Any) -> bool:
     return isinstance(name, str | os.PathLike) and str(name).lower().endswith(".gguf") and os.path.isfile(name)
-
-
-def _options_of(config: LowBitConfig) -> dict[str, Any]:
-    return {option: getattr(config, option) for option in OPTIONS}
 
 
 def _model_in(loaded: Any) -> nn.Module:

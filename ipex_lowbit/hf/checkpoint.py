@@ -10,11 +10,12 @@ import accelerate
 from safetensors import safe_open
 from torch import nn
 
-from ..config import METHOD, LowBitConfig
-from ..conversion import check_kv_cache, config_of, finish
 from ..errors import CheckpointError
+from ..quantize.config import METHOD, LowBitConfig, config_of
+from ..quantize.packing import check_kv_cache
 from . import stored
 from .config_file import read_config, read_generation_config, read_index
+from .conversion import finish
 from .foreign import foreign_quantization, foreign_refusal
 from .mapped import MappedFiles
 from .quantizer import register_with

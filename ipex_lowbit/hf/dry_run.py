@@ -12,10 +12,10 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ..errors import CheckpointError
+from ..transformers_internals import no_init_weights
 from .config_file import settings
 from .folder import Headers, ModelFolder
 from .foreign import refuse_integer_matrix, refuse_packed_tensors
-from .internals import no_init_weights
 
 MAX_TABLE_BYTES = 1 << 30  # Of buffers such as masks and position tables, in a model whose weights are smaller.
 MAX_NEW_WEIGHTS = 1 << 26  # Beyond twice the checkpoint's. A new head needs some.

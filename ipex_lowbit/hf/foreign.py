@@ -6,8 +6,8 @@ from typing import Any
 
 from transformers.quantizers import AutoHfQuantizer
 
-from ..config import METHOD
 from ..errors import CheckpointError
+from ..quantize.config import METHOD
 
 _WAY_OUT = "Start from the original float model: from_pretrained(original, load_in_low_bit=...)."
 # The last part of a tensor's name that only a quantizing tool writes, and the tools that do.

@@ -8,8 +8,8 @@ import transformers
 from torch import Tensor
 from transformers import LogitsProcessor, LogitsProcessorList
 
-from ..nn.stretch import repeating_calls
-from .internals import PROCESSOR_FACTORY, has_stock_loop
+from ..fusion.stretch import repeating_calls
+from ..transformers_internals import PROCESSOR_FACTORY, has_stock_loop
 
 _CALLBACKS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "custom_generate")
 # These treat all tokens alike, so they give the same result on the top k alone.

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..config import LowBitConfig
-from ..conversion import pack
+from .. import transformers_internals as internals
+from ..formats.matrix import PackedMatrix
 from ..nn.convert import as_matrix, install_matrix
-from ..nn.matrix import PackedMatrix
 from ..nn.packed import matrix_shape
-from ..selection import Target, check_patterns, select
-from . import internals, stored
+from ..quantize.config import LowBitConfig
+from ..quantize.packing import pack
+from ..quantize.selection import Target, check_patterns, select
+from . import stored
 from .config_file import read_json
 from .foreign import refuse_packed_tensors
 from .mapped import MappedFiles

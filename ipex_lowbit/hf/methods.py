@@ -9,10 +9,10 @@ from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 
 from ..backends.xpu import require_device
-from ..config import LowBitConfig
 from ..nn.bound import Bound, bound_function
+from ..quantize.config import LowBitConfig
+from ..transformers_internals import PROCESSOR_FACTORY
 from .generation import generate, logits_processors
-from .internals import PROCESSOR_FACTORY
 from .resizing import resize_token_embeddings
 from .saving import save
 

@@ -6,12 +6,14 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..config import METHOD, LowBitConfig
-from ..conversion import check_kv_cache, finish
-from ..export import make_stock
+from .. import transformers_internals as internals
 from ..nn.packed import packed_weights
 from ..nn.readonly import dropping_writes
-from . import internals, stored
+from ..quantize.config import METHOD, LowBitConfig
+from ..quantize.packing import check_kv_cache
+from . import stored
+from .conversion import finish
+from .export import make_stock
 from .loads import Opening, Packing
 from .mapped import MappedFiles
 from .saving import record_contents, stored_state

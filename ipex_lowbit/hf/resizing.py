@@ -7,8 +7,8 @@ from torch import nn
 
 from .. import backends
 from ..formats import PANEL, BlockFormat, Codes
+from ..formats.matrix import PackedMatrix
 from ..nn.convert import install_matrix, match_class
-from ..nn.matrix import PackedMatrix
 from ..nn.packed import packed_weight
 
 

@@ -11,14 +11,14 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..config import LowBitConfig
+from .. import transformers_internals as internals
+from ..fusion.layer import has_fused_decoder
 from ..nn.convert import as_matrix, has_matrix
-from ..nn.fused import has_fused_decoder
 from ..nn.packed import PackedModule, matrix_shape, packed_weight, packed_weights
 from ..nn.readonly import ReadOnly
 from ..nn.state import ENTRY_NAMES, holds_bytes, matrix_in
 from ..nn.weight import PackedWeight
-from . import internals
+from ..quantize.config import LowBitConfig
 from .replacing import replacing
 from .stored import format_marks
 

@@ -13,14 +13,14 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..config import LowBitConfig
 from ..errors import CheckpointError
 from ..formats import FORMATS, Format
+from ..formats.matrix import W8A8_SCALES, PackedMatrix
 from ..nn.convert import has_matrix, install_matrix
-from ..nn.matrix import W8A8_SCALES, PackedMatrix
 from ..nn.packed import matrix_shape
 from ..nn.state import FORMAT_KEY
-from ..selection import sharing_groups
+from ..quantize.config import LowBitConfig
+from ..quantize.selection import sharing_groups
 from .replacing import PREVIOUS
 
 _MARK = "ipex_lowbit_formats"

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ..errors import Unsupported
-from ..hf.internals import Cache, DynamicLayer, DynamicSlidingWindowLayer
-from ..nn.stock_code import is_patched
-from .codecs import Codec
+from ..introspection import is_patched
+from ..state.codecs import Codec
+from ..transformers_internals import Cache, DynamicLayer, DynamicSlidingWindowLayer
 from .layer import KVLayer
 
 STOCK_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from ..hf.internals import Cache, DynamicCache
+from ..state.codecs import CODECS, get_codec
+from ..transformers_internals import Cache, DynamicCache
 from .adopt import replace_empty_layer
-from .codecs import CODECS, get_codec
 from .layer import KVLayer
 
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..hf.internals import DynamicLayer
-from .codecs import Codec, default_codec
-from .deferred import Deferred
-from .wide import wide_channels
+from ..state.codecs import Codec, default_codec
+from ..state.outliers import outlier_channels
+from ..transformers_internals import DynamicLayer
+from .lazy import LazyTensor
 
 _SPARE_TOKENS = 64
 
@@ -32,7 +32,7 @@ class KVLayer(DynamicLayer):
             self._sliding_window_tensor = torch.tensor(sliding_window)
         self.record_past = False
         self.holds_image = False  # Cross attention's keys are no part of the text, and are never cropped.
-        self.defers_keys = False
+        self.lazy_keys = False
         self.reset()
 
     def reset(self) -> None:
@@ -142,7 +142,7 @@ class KVLayer(DynamicLayer):
 
         def wide() -> Tensor | None:
             # No weights are at hand here. The first token is the one that is the same however the text is chunked.
-            return wide_channels(key_states[:, :, :1].abs().sum((0, 2)), head_dim // 2 * 2)
+            return outlier_channels(key_states[:, :, :1].abs().sum((0, 2)), head_dim // 2 * 2)
 
         self.prepare((batch, heads, head_dim, key_states.device), key_states.dtype, wide)
 
@@ -166,7 +166,7 @@ class KVLayer(DynamicLayer):
             return None
         decode = functools.partial(self._decode, self.key_rows, self.start, self.end, self.wide)
         batch, heads, head_dim, _ = self.geometry
-        return Deferred.of(decode, (batch, heads, self.end - self.start, head_dim)) if self.defers_keys else decode()
+        return LazyTensor.of(decode, (batch, heads, self.end - self.start, head_dim)) if self.lazy_keys else decode()
 
     @keys.setter
     def keys(self, states: Tensor | None) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .description import Block, Branch, Norm
+from ..spec import Block, Branch, Norm
 from .llama import gated_mlp, qk_norms, self_attention
 from .registry import describes
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .description import MLP, Attention, Block, Branch, Norm
+from ..spec import MLP, Attention, Block, Branch, Norm
 from .llama import gated_mlp, llama, qk_norms, self_attention
 from .registry import describes
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .description import MLP, Attention, Block, Branch, Norm
+from ..spec import MLP, Attention, Block, Branch, Norm
 from .registry import describes
 
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from torch import nn
 
 from ..errors import Unsupported
-from .checks import check_block
-from .description import Block
+from ..spec import Block
+from ..spec.checks import check_block
 
 Describer = Callable[..., Block]
 

@@ -7,17 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from ..formats import Format
-from ..hf.internals import Conv1D
+from ..formats.matrix import PackedMatrix
+from ..introspection import stock_class
+from ..transformers_internals import Conv1D
 from .embedding import LowBitEmbedding
 from .linear import LowBitConv1D, LowBitLinear
-from .matrix import PackedMatrix
-from .packed import PackedModule, matrix_shape, packed_weight
-from .stock_code import stock_class
+from .packed import matrix_shape, packed_class, packed_weight
 from .subclasses import only_multiplies
 from .weight import PackedWeight
 
-_PACKED_CLASSES: dict[type, type] = {each.stock_class: each for each in (LowBitLinear, LowBitEmbedding, LowBitConv1D)}
-_PLAIN_CLASSES = tuple(_PACKED_CLASSES)
+_PLAIN_CLASSES = tuple(each.stock_class for each in (LowBitLinear, LowBitEmbedding, LowBitConv1D))
 
 
 def has_matrix(module: nn.Module) -> bool:
@@ -46,18 +45,6 @@ def as_matrix(module: nn.Module, weight: Tensor) -> Tensor:
     return weight.detach().T if isinstance(module, Conv1D) else weight.detach()
 
 
-def _packed_class(stock: type) -> Any:
-    """A subclass keeps its own forward, whose matmul or lookup the weight itself runs on the bytes."""
-    if stock not in _PACKED_CLASSES:
-        _PACKED_CLASSES[stock] = type(f"LowBit{stock.__name__}", (PackedModule, stock), {"stock_class": stock})
-    return _PACKED_CLASSES[stock]
-
-
-def empty_module(stock: type) -> nn.Module:
-    """For unpickling, since the class made for a subclass has no importable name."""
-    return object.__new__(_packed_class(stock))
-
-
 def _become(module: Any, kind: type[nn.Module]) -> None:
     module.__class__ = kind
     if "_old_forward" in vars(module):  # accelerate's hook holds the forward of the old class.
@@ -67,7 +54,7 @@ def _become(module: Any, kind: type[nn.Module]) -> None:
 def match_class(module: nn.Module) -> None:
     """Makes a module that `has_matrix` packed or stock, as its weight is now."""
     stock = stock_class(module)
-    kind = stock if packed_weight(module) is None else _packed_class(stock)
+    kind = stock if packed_weight(module) is None else packed_class(stock)
     if kind is not type(module):
         _become(module, kind)
 

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from .. import backends
-from .matrix import Operand
+from ..formats.matrix import Operand
 from .packed import PackedModule
 from .weight import PackedWeight
 

@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import backends
-from ..hf.internals import Conv1D
-from .matrix import Operand
+from ..formats.matrix import Operand
+from ..transformers_internals import Conv1D
 from .packed import PackedModule
 from .weight import PackedWeight
 

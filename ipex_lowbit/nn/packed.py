@@ -7,13 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..hf.internals import Conv1D
+from ..formats.matrix import HasMatrix, PackedMatrix
+from ..introspection import is_patched
+from ..transformers_internals import Conv1D
 from .casts import Conversion
-from .matrix import HasMatrix, PackedMatrix
 from .savers import saver_needs_values
 from .state import ENTRY_NAMES, entries, holds_bytes, matrix_in
-from .stock_code import is_patched
 from .weight import PackedWeight
+
+_PACKED_CLASSES: dict[type, type] = {}  # By stock class.
 
 
 def packed_weight(module: nn.Module) -> PackedWeight | None:
@@ -49,6 +51,8 @@ class PackedModule(HasMatrix, nn.Module):
 
     def __init_subclass__(cls) -> None:
         own = vars(cls).get("stock_class")
+        if own:
+            _PACKED_CLASSES.setdefault(own, cls)
         if own and not is_patched(own.forward, own.__module__):
             cls._stock_forward = staticmethod(own.forward)
 
@@ -115,9 +119,7 @@ class PackedModule(HasMatrix, nn.Module):
             weight.data.copy_(value)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        from .convert import empty_module  # It builds the classes that derive from this one.
-
-        return empty_module, (self.stock_class,), self.__getstate__()
+        return _empty_module, (self.stock_class,), self.__getstate__()
 
     def __prepare_scriptable__(self) -> nn.Module:
         if packed_weight(self) is not None:
@@ -127,6 +129,16 @@ class PackedModule(HasMatrix, nn.Module):
     def extra_repr(self) -> str:
         format = "" if packed_weight(self) is None else f"format={self.format_name}"
         return ", ".join(filter(None, (super().extra_repr(), format)))
+
+
+def packed_class(stock: type) -> Any:
+    """A subclass keeps its own forward, whose matmul or lookup the weight itself runs on the bytes."""
+    return _PACKED_CLASSES.get(stock) or type(f"LowBit{stock.__name__}", (PackedModule, stock), {"stock_class": stock})
+
+
+def _empty_module(stock: type) -> nn.Module:
+    """For unpickling, since the class made for a subclass has no importable name."""
+    return object.__new__(packed_class(stock))
 
 
 def _refuse_torchscript() -> None:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from ..backends import cpu
+from ..introspection import is_patched
 from .bound import Bound, bound_function
-from .stock_code import is_patched
 
 
 def _cuts_patches(module: nn.Module) -> bool:

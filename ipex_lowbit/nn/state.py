@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..formats import FORMATS
-from .matrix import W8A8_SCALES, PackedMatrix
+from ..formats.matrix import W8A8_SCALES, PackedMatrix
 from .readonly import ReadOnly, aten
 from .weight import PackedWeight
 

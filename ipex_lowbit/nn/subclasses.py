@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ..formats import FORMATS
-from ..hf.internals import Conv1D
-from .matrix import PackedMatrix
+from ..formats.matrix import PackedMatrix
+from ..transformers_internals import Conv1D
 from .weight import PackedWeight
 
 _SET_UP = ("__init__", "reset_parameters", "extra_repr", "forward")

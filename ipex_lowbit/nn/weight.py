@@ -12,7 +12,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 
 from .. import backends
 from ..formats import get_format
-from .matrix import Operand, PackedMatrix
+from ..formats.matrix import Operand, PackedMatrix
 from .readonly import ReadOnly, aten, writes_are_dropped
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ...errors import Unsupported
 from ...formats import FORMATS
 from ...formats.base import NotFinite
-from ...kv.codecs import CODECS
+from ...state.codecs import CODECS
 
 VERSION = 2
 LEVELS = ("portable", "avx2", "avx-vnni", "avx512-vnni")

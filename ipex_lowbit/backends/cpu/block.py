@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import Unsupported
-from ...models import Block
+from ...spec import Block
 from ..call import FloatTensor, LayerCall
 from ..torch.block import TorchBlock
 from . import abi, library, structs

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from ...errors import FallbackWarning, unknown
-from .. import trust
-from . import abi, selftest
+from .. import verification
+from . import abi, self_test
 from .functions import Core
 
 LEVEL_VARIABLE = "IPEX_LOWBIT_CPU"
@@ -38,7 +38,7 @@ def _once(choose: Callable[[], Core | None]) -> Callable[[], Core | None]:
     @functools.wraps(choose)
     def first_choice() -> Core | None:
         if not chosen:
-            with trust.lock:
+            with verification.lock:
                 if not chosen:
                     chosen.append(choose())
         return chosen[0]
@@ -65,7 +65,7 @@ def core() -> Core | None:
         return None
     for name in reversed(abi.LEVELS[: abi.LEVELS.index(ceiling) + 1]):
         if name in available:
-            if not (problem := selftest.failure(available[name])):
+            if not (problem := self_test.failure(available[name])):
                 return available[name]
             warnings.warn(
                 f"The {name} kernels failed their self-test ({problem}) and are not used.",

@@ -13,8 +13,8 @@ from torch import Tensor
 from ...errors import Unsupported
 from ...formats import Format
 from ...kv.layer import KVLayer
-from ...models import Block, Branch, Norm
-from ...models.probes import ACTIVATIONS
+from ...spec import Block, Branch, Norm
+from ...spec.probes import ACTIVATIONS
 from ..call import LayerCall
 from . import abi
 from .abi import NO_ARRAY, address, alias, array

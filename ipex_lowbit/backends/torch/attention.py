@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...models import Attention
+from ...spec import Attention
 
 _QUERIES_AT_ONCE = 256  # Bounds the masks and scores that are made here.
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...models import Block, Branch, Norm
-from ...models.probes import ACTIVATIONS
+from ...spec import Block, Branch, Norm
+from ...spec.probes import ACTIVATIONS
 from ..call import LayerCall
 from . import extension
 from .attention import attend

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ...errors import FallbackWarning
-from ...models import Norm
-from ..trust import sample, trusted
+from ...spec import Norm
+from ..verification import sample, verified
 from . import ops
 
 DISTRIBUTION = "intel-extension-for-pytorch"
@@ -69,7 +69,7 @@ def normalize(norm: Norm, x: Tensor) -> Tensor:
         _serves(x.device)
         and usual
         and x.ndim == 3
-        and trusted(f"The extension's {norm.kind} norm in {x.dtype}", x.device, compare)
+        and verified(f"The extension's {norm.kind} norm in {x.dtype}", x.device, compare)
     ):
         return _normalize(norm, x)
     return ops.normalize(norm, x)
@@ -94,7 +94,7 @@ def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tens
         trial = angles.cos().to(q), angles.sin().to(q)
         return list(zip(_rotate(heads[0], heads[1], *trial), [ops.rotate(each, *trial) for each in heads], strict=True))
 
-    if _serves(q.device) and trusted(
+    if _serves(q.device) and verified(
         f"The extension's RoPE on {rotary_dim} of {dim} channels in {q.dtype}", q.device, compare
     ):
         return _rotate(q, k, cos, sin)

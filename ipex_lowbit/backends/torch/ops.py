@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...models import Norm
+from ...spec import Norm
 
 
 def normalize(norm: Norm, x: Tensor) -> Tensor:

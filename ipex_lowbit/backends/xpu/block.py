@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ...kv.codecs import Codec
 from ...kv.layer import KVLayer
-from ...models import Attention, Block
+from ...spec import Attention, Block
+from ...state.codecs import Codec
 from ..call import LayerCall
 from ..torch import ops
 from ..torch.attention import attend
 from ..torch.block import TorchBlock
-from ..trust import sample, trusted
+from ..verification import sample, verified
 from .device import kernels, why_no_triton
 from .linear import project, settle
 
@@ -50,7 +50,7 @@ def _compare(
 
 def cache_kernels_work(codec: Codec, head_dim: int, wide_count: int, dtype: torch.dtype, device: torch.device) -> bool:
     path = f"Triton attention on a {codec.name} cache ({dtype}, heads of {head_dim}, {wide_count} wide channels)"
-    return not why_no_triton() and trusted(path, device, lambda: _compare(codec, head_dim, wide_count, dtype, device))
+    return not why_no_triton() and verified(path, device, lambda: _compare(codec, head_dim, wide_count, dtype, device))
 
 
 class DeviceBlock(TorchBlock):

@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...formats import PANEL, Format
-from .. import trust
+from .. import verification
 from ..torch import linear as reference
-from ..trust import sample, trusted
+from ..verification import sample, verified
 from .device import kernels, why_no_triton
+from .layouts import Matrix, MergedBuffer, shared_buffer
 from .onednn import Int4Matrix, Int8Matrix
-from .resident import Matrix, Resident, shared_resident
 
 _GEMV_TOKENS = 8
 
@@ -71,7 +71,7 @@ def layout_for(format: Format, device: torch.device) -> type[Matrix] | None:
     if format.name != "w8a8" and not why_no_triton():
         candidates["The Triton matmul"] = PanelMatrix
     for name, layout in candidates.items():
-        if trusted(f"{name} for {format.name}", device, lambda layout=layout: _compare(layout, format, device)):  # type: ignore[misc]
+        if verified(f"{name} for {format.name}", device, lambda layout=layout: _compare(layout, format, device)):  # type: ignore[misc]
             return layout
     return None
 
@@ -83,15 +83,15 @@ def _mergeable(linears: Sequence[Any]) -> bool:
     return len(linears) == 1 or (len(names) == 1 and distinct and names.isdisjoint((None, "w8a8")))
 
 
-def settle(linears: Sequence[Any]) -> Resident | None:
+def settle(linears: Sequence[Any]) -> MergedBuffer | None:
     """Repacks linears that read one input into one matrix, if they have a fast path."""
     if not hasattr(linears[0], "format") or not _mergeable(linears):
         return None
-    with trust.lock:
-        if resident := shared_resident(linears):
-            return resident
+    with verification.lock:
+        if merged := shared_buffer(linears):
+            return merged
         layout = layout_for(linears[0].format, linears[0].matrix.device)
-        return Resident([linear.matrix for linear in linears], layout) if layout else None
+        return MergedBuffer([linear.matrix for linear in linears], layout) if layout else None
 
 
 def project(linears: Sequence[Any], x: Tensor) -> Tensor:
@@ -102,11 +102,11 @@ def project(linears: Sequence[Any], x: Tensor) -> Tensor:
         return F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
     if not x.numel():
         return x.new_empty(*x.shape[:-1], sum(linear.out_features for linear in linears))
-    with trust.lock:  # Another thread may be saving the model, which restores the stored layout.
-        resident = settle(linears)
-        if resident is None:
+    with verification.lock:  # Another thread may be saving the model, which restores the stored layout.
+        merged = settle(linears)
+        if merged is None:
             return reference.project(linears, x)
-        y = resident.project(linears, x.reshape(-1, x.shape[-1]))
+        y = merged.project(linears, x.reshape(-1, x.shape[-1]))
     return reference.add_biases(linears, y).view(*x.shape[:-1], -1)
 
 
@@ -120,7 +120,7 @@ def lookup_works(format: Format, device: torch.device) -> bool:
     return (
         format.name != "w8a8"
         and not why_no_triton()
-        and trusted(f"The Triton lookup for {format.name}", device, compare)
+        and verified(f"The Triton lookup for {format.name}", device, compare)
     )
 
 
@@ -139,10 +139,10 @@ def _stored_rows(module: Any, ids: Tensor) -> Tensor:
 
 def embedding(module: Any, ids: Tensor) -> Tensor:
     """An embedding that is tied to a head is read from the head's layout."""
-    with trust.lock:
-        resident = shared_resident((module,))
-        if resident is None:
+    with verification.lock:
+        merged = shared_buffer((module,))
+        if merged is None:
             return _stored_rows(module, ids)
-        first = resident.spans[module.matrix.place].start
-        rows = resident.matrix.lookup(reference.checked_ids(module, ids) + first)
+        first = merged.spans[module.matrix.place].start
+        rows = merged.matrix.lookup(reference.checked_ids(module, ids) + first)
     return rows[:, : module.embedding_dim].to(module.dtype).reshape(*ids.shape, module.embedding_dim)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...formats import BLOCK, PANEL, BlockFormat, Codes, Format
 from ..torch.linear import round_tokens
-from .resident import Matrix
+from .layouts import Matrix
 
 _zero_points: weakref.WeakValueDictionary[Any, Tensor] = weakref.WeakValueDictionary()  # Shared by equal shapes.
 

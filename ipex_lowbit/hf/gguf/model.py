@@ -10,13 +10,14 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from ...config import LowBitConfig
-from ...conversion import check_kv_cache, finish
 from ...errors import CheckpointError
 from ...nn.convert import install
-from ...selection import check_patterns, matches, select
+from ...quantize.config import LowBitConfig
+from ...quantize.packing import check_kv_cache
+from ...quantize.selection import check_patterns, matches, select
+from ...transformers_internals import class_made_by, tqdm
 from ..checkpoint import low_memory_init
-from ..internals import class_made_by, tqdm
+from ..conversion import finish
 from ..quantizer import register_with
 from ..stored import refuse_misfits
 from .config import architecture_of, model_config

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from ...backends.cpu.memory import empty_weight
-from ...conversion import pack
 from ...errors import CheckpointError
 from ...formats import FORMATS, Format
 from ...formats.gguf import SAME_VALUES, from_gguf_rows
-from ...selection import Target
+from ...quantize.packing import pack
+from ...quantize.selection import Target
 from .header import StoredTensor
 
 _HALVES = {"F16": "fp16", "BF16": "bf16"}

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ....kv.layer import KVLayer
-from ....models import Attention
+from ....spec import Attention
 from . import launcher
 from .rows import INT8, cache_arguments, fp16_at, hadamard, read_rows, take_wide
 

@@ -6,8 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
-from ....kv.codecs import CODECS, padded
 from ....kv.layer import KVLayer
+from ....state.codecs import CODECS, padded
 
 FP32, FP16, BF16, INT8, FP8, INT4 = map(tl.constexpr, range(len(CODECS)))
 

@@ -1,0 +1,41 @@
+"""The last step of every conversion, whether the model was in memory or is being loaded."""
+
+import warnings
+
+from torch import nn
+
+from ..errors import FallbackWarning
+from ..fusion.layer import fuse, unfuse
+from ..nn.casts import protect_rope
+from ..nn.convert import has_matrix, match_class
+from ..nn.host import keep_on_host
+from ..nn.patches import set_patch_matmuls
+from ..quantize.config import LowBitConfig, config_of
+from ..quantize.packing import expert_weights
+from ..quantize.selection import token_embeddings
+from . import methods
+from .saving import record_contents
+
+
+def finish(model: nn.Module, config: LowBitConfig) -> None:
+    """Everything after the weights are packed. Running it again changes only what the config changed."""
+    for module in filter(has_matrix, model.modules()):
+        match_class(module)
+    record_contents(model, config)
+    for embedding in token_embeddings(model):
+        keep_on_host(embedding, config.cpu_embedding)
+    if config_of(model) is None:
+        model.requires_grad_(False)
+    vars(model)["low_bit_config"] = config
+    protect_rope(model)
+    set_patch_matmuls(model, config.optimize_llm)
+    if config.optimize_llm:
+        fuse(model, config.kv_cache, keep_float32=config.low_bit is None)
+    else:
+        unfuse(model)
+    methods.attach(model, config)
+    if config.low_bit is not None and (experts := expert_weights(model)):
+        size = sum(parameter.nbytes for parameter in experts.values())
+        share = size / sum(parameter.nbytes for parameter in model.parameters())
+        message = f"{len(experts)} stacked expert tensors stay float: {size / 1e6:,.1f} MB, {share:.0%} of the model."
+        warnings.warn(message, FallbackWarning, stacklevel=3)

@@ -1,0 +1,83 @@
+"""Selects, quantizes and fuses a model whose float weights are in memory."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from ..nn.convert import as_matrix, install
+from ..nn.host import keep_on_host
+from ..nn.packed import packed_weight, packed_weights
+from ..quantize.calibration import Calibration, calibrate
+from ..quantize.config import LowBitConfig, config_of
+from ..quantize.packing import check_kv_cache, pack
+from ..quantize.selection import Target, check_patterns, matches, select, token_embeddings
+from ..transformers_internals import tqdm
+from .conversion import finish
+from .quantizer import register_with
+
+
+def convert_in_place(
+    model: nn.Module, config: LowBitConfig, calibration: Iterable[Any] | None = None, only_cache: bool = False
+) -> None:
+    """With `only_cache`, a model that is converted already keeps its weight format."""
+    if earlier := config_of(model):
+        config = _continuing(earlier, config, only_cache)
+    elif (other := getattr(model, "quantization_method", None)) is not None and not _is_float_gguf(model):
+        raise ValueError(
+            f"The model is quantized with {getattr(other, 'value', other)} already. Start from float weights."
+        )
+    check_patterns(model, config)
+    check_kv_cache(model, config)
+    for name, _ in packed_weights(model):
+        if any(matches(pattern, name) for pattern in config.modules_to_not_convert):
+            raise ValueError(f"{name} is packed already, and cannot stay float. Start from the float model.")
+    targets = [target for target in select(model, config).targets if _is_pending(target)]
+    if targets and config.static_activations and calibration is None:
+        raise ValueError("static_activations needs calibration data to take its scales from.")
+    calibrated = Calibration() if calibration is None else calibrate(model, targets, config, calibration)
+    packed = []
+    for target in tqdm(targets, desc="Quantizing", delay=2):
+        module = target.distinct[0]
+        packed.append(pack(target, *calibrated.prepare(module, as_matrix(module, module.weight))))
+
+    # Nothing below can be refused.
+    for embedding in token_embeddings(model):
+        keep_on_host(embedding, False)
+    for target, weight in zip(targets, packed, strict=True):
+        current = target.distinct[0].weight
+        install(target.distinct, target.format, weight.to(current.device), current.dtype)
+    calibrated.apply()
+    register_with(model, config)
+    finish(model, config)
+
+
+def _is_float_gguf(model: Any) -> bool:
+    """transformers decodes a GGUF file to floats, and still calls the model quantized."""
+    return model.quantization_method == "gguf" and all(each.is_floating_point() for each in model.parameters())
+
+
+def _continuing(earlier: LowBitConfig, config: LowBitConfig, only_cache: bool) -> LowBitConfig:
+    """The options of a second call: what it leaves out stays as it was."""
+    keep_format = only_cache or config.low_bit is None
+    if not keep_format and earlier.low_bit not in (None, config.low_bit):
+        raise ValueError(
+            f"The model is {earlier.low_bit} already and cannot become {config.low_bit}: rounding twice loses "
+            "accuracy. Start from the float model, or from dequantize(model)."
+        )
+    defaults = LowBitConfig()
+    names = ("optimize_llm", "kv_cache", "cpu_embedding", "smooth_alpha", "static_activations")
+    given = {name: getattr(config, name) for name in names if getattr(config, name) != getattr(defaults, name)}
+    return earlier.replace(
+        low_bit=earlier.low_bit if keep_format else config.low_bit,
+        modules_to_not_convert=dict.fromkeys(earlier.modules_to_not_convert + config.modules_to_not_convert),
+        overrides=earlier.overrides | config.overrides,
+        **given if only_cache else given | {"optimize_llm": config.optimize_llm},
+    )
+
+
+def _is_pending(target: Target) -> bool:
+    weight = packed_weight(target.distinct[0])
+    if weight is not None and weight.matrix.format is not target.format:
+        raise ValueError(f"{target.name} is {weight.matrix.format} already and cannot become {target.format.name}.")
+    return weight is None

@@ -1,0 +1,1 @@
+"""Chooses the weights to pack, calibrates, and packs them."""

@@ -1,0 +1,95 @@
+"""Turns calibration data into importances for the scale search, and into smoothing and static scales for w8a8."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...errors import FallbackWarning, Unsupported
+from ...fusion.layer import described_layers
+from ...models import describe
+from ...nn.convert import as_matrix
+from ..config import LowBitConfig
+from ..selection import Target
+from .smoothing import choose_divisors
+from .statistics import Statistics, gather
+
+
+@dataclass
+class Calibration:
+    """Changes that are worked out but not yet made."""
+
+    importance: dict[nn.Module, Tensor] = field(default_factory=dict)
+    column_factors: dict[nn.Module, Tensor] = field(default_factory=dict)
+    buffers: list[tuple[nn.Module, str, Tensor]] = field(default_factory=list)
+
+    def prepare(self, module: nn.Module, matrix: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The matrix to quantize for a module, and the importance of its columns."""
+        factors = self.column_factors.get(module)
+        return matrix if factors is None else matrix.float() * factors.to(matrix.device), self.importance.get(module)
+
+    def apply(self) -> None:
+        """Once the modules are packed."""
+        for module, name, value in self.buffers:
+            getattr(module, name).copy_(value)
+
+
+def _groups(model: nn.Module, modules: list[nn.Module]) -> Iterator[dict[Any, str | None]]:
+    """The modules that read one input, with their roles. A parallel block's one norm feeds both of its branches."""
+    alone = dict.fromkeys(modules)
+    for _, layer in described_layers(model):
+        with contextlib.suppress(Unsupported):
+            block = describe(layer)
+            qkv, out, up, down = (dict.fromkeys(linears, role) for role, linears in block.roles.items())
+            image_readers = block.attention.op.qkv[1:] if block.attention.op.source == "cross" else ()
+            cross = {linear: qkv.pop(linear) for linear in image_readers}
+            for group in (cross, out, down, *((qkv | up,) if block.parallel else (qkv, up))):
+                if members := [linear for linear in group if alone.pop(linear, True) is None]:
+                    yield {linear: group[linear] for linear in members}
+    for module in alone:
+        yield {module: None}
+
+
+def plan_smoothing(model: nn.Module, statistics: dict[nn.Module, Statistics], config: LowBitConfig) -> Calibration:
+    """The divisors go to the linears, and never into a norm's weights: an adapter added later reads that norm too."""
+    plan = Calibration()
+    for roles in _groups(model, list(statistics)):
+        seen = statistics[next(iter(roles))]
+        static = [linear for linear, role in roles.items() if role in config.static_activations]
+        matrices = [as_matrix(linear, linear.weight) for linear in roles]
+        divisors = choose_divisors(seen, matrices, config.smooth_alpha, bool(static))
+        plan.column_factors.update(dict.fromkeys(roles, divisors))
+        plan.buffers += [(linear, "input_scale", 1 / divisors) for linear in roles]
+        plan.buffers += [(linear, "static_scale", (seen.largest / divisors).max() / 127) for linear in static]
+    if config.static_activations and not any(name == "static_scale" for _, name, _ in plan.buffers):
+        raise ValueError("static_activations names roles in fused blocks, and the calibration data reached none.")
+    return plan
+
+
+def calibrate(model: nn.Module, targets: list[Target], config: LowBitConfig, data: Any) -> Calibration:
+    """Runs the data through the float model, and changes nothing."""
+    linears = {
+        each.distinct[0]: each.format for each in targets if not any(isinstance(m, nn.Embedding) for m in each.distinct)
+    }
+    wanted = {
+        module: format.name == "w8a8"
+        for module, format in linears.items()
+        if format.name == "w8a8" or format.code_bits < 8
+    }
+    if not wanted:
+        raise ValueError(
+            "calibration applies to float weights on their way to w8a8 or to under 8 bits, and there are none."
+        )
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FallbackWarning)  # The hooks send a fused layer down its stock forward.
+        statistics = gather(model, wanted, data)
+    plan = plan_smoothing(model, {module: each for module, each in statistics.items() if wanted[module]}, config)
+    for module, each in statistics.items():
+        if not wanted[module] and each.squares.any():
+            relative = each.mean_square / each.mean_square.mean()
+            plan.importance[module] = torch.clamp_min(relative, 1e-4)
+    return plan

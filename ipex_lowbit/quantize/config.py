@@ -1,0 +1,118 @@
+"""The options of a conversion, checked once, in the form that a checkpoint stores."""
+
+import copy
+import inspect
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import nn
+
+from ..errors import CheckpointError, unknown
+from ..formats import get_format
+from ..state.codecs import get_codec
+from ..transformers_internals import QuantizationConfigMixin, register_quantization_config
+
+METHOD = "ipex_lowbit"
+FORMAT_VERSION = 1
+ROLES = ("qkv", "out", "up", "down")
+
+
+def _names(option: str, value: object) -> list[str]:
+    names: list[Any] = [value] if isinstance(value, str) else list(value) if isinstance(value, Iterable) else [value]
+    if value is not None and not all(isinstance(name, str) and name for name in names):
+        raise ValueError(f"{option} takes a list of names, not {value!r}.")
+    return [] if value is None else names
+
+
+def _flag(option: str, value: object) -> bool:
+    if value not in (True, False):
+        raise ValueError(f"{option} is True or False, not {value!r}.")
+    return bool(value)
+
+
+@register_quantization_config(METHOD)
+class LowBitConfig(QuantizationConfigMixin):
+    """The options of `optimize_model`, less `calibration`, for `from_pretrained(..., quantization_config=...)`."""
+
+    def __init__(
+        self,
+        low_bit: str | None = "sym_int4",
+        optimize_llm: bool = True,
+        modules_to_not_convert: Iterable[str] | None = None,
+        cpu_embedding: bool = False,
+        *,
+        kv_cache: str | None = None,
+        overrides: Mapping[str, str] | None = None,
+        smooth_alpha: float = 0.5,
+        static_activations: Iterable[str] = (),
+        **others: object,
+    ) -> None:
+        for name in others:
+            raise unknown("option", name, OPTIONS)
+        if overrides is not None and not isinstance(overrides, Mapping):
+            raise ValueError(f"overrides is a dict such as {{'lm_head': 'sym_int8'}}, not {overrides!r}.")
+        if not isinstance(smooth_alpha, int | float) or not 0 <= smooth_alpha <= 1:
+            raise ValueError(f"smooth_alpha is a number from 0 to 1, not {smooth_alpha!r}.")
+        self.quant_method = METHOD
+        self.format_version = FORMAT_VERSION
+        self.low_bit = None if low_bit is None else get_format(low_bit).name
+        self.optimize_llm = _flag("optimize_llm", optimize_llm)
+        self.modules_to_not_convert = _names("modules_to_not_convert", modules_to_not_convert)
+        self.cpu_embedding = _flag("cpu_embedding", cpu_embedding)
+        self.kv_cache = None if kv_cache is None else get_codec(kv_cache).name
+        # Pairs, since their order counts and JSON objects are saved sorted.
+        self._overrides = [[name, get_format((overrides or {})[name]).name] for name in _names("overrides", overrides)]
+        self.smooth_alpha = float(smooth_alpha)
+        self.static_activations = _names("static_activations", static_activations)
+        for role in self.static_activations:
+            if role not in ROLES:
+                raise unknown("static_activations entry", role, ROLES)
+        if self.static_activations and "w8a8" not in (self.low_bit, *self.overrides.values()):
+            raise ValueError(f"static_activations applies to w8a8 only, not to {self.low_bit}.")
+        # What a conversion did. A checkpoint is opened by these, so it does not depend on a release's defaults.
+        self.modules: dict[str, list[str]] = {}
+        self.tied: list[list[str]] = []
+
+    @property
+    def overrides(self) -> dict[str, str]:
+        return {pattern: name for pattern, name in self._overrides}  # noqa: C416 (the pairs are lists)
+
+    def replace(self, **changes: Any) -> "LowBitConfig":
+        """A checked copy with some options changed."""
+        changed = LowBitConfig(**{**{name: getattr(self, name) for name in OPTIONS}, **changes})
+        changed.modules, changed.tied = copy.deepcopy((self.modules, self.tied))
+        return changed
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, LowBitConfig) and self.to_dict() == other.to_dict()
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name.lstrip("_"): value for name, value in copy.deepcopy(vars(self)).items()}
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
+        saved = {name: value for name, value in config_dict.items() if name != "quant_method"}
+        version = saved.pop("format_version", FORMAT_VERSION)
+        if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
+            raise CheckpointError(
+                f"The checkpoint has format version {version!r}, and this release reads up to version "
+                f"{FORMAT_VERSION}. Upgrade ipex-lowbit if a newer release saved it."
+            )
+        try:
+            modules = {
+                get_format(name).name: _names("modules", names) for name, names in saved.pop("modules", {}).items()
+            }
+            tied = [_names("tied", names) for names in saved.pop("tied", [])]
+            config = cls(**{**saved, "overrides": dict(saved.get("overrides") or {})})
+        except (AttributeError, TypeError, ValueError) as error:
+            raise CheckpointError(f"The checkpoint's quantization_config is malformed: {error}") from error
+        config.modules, config.tied = modules, tied
+        config = config.replace(**{name: kwargs.pop(name) for name in OPTIONS if name in kwargs})
+        return (config, kwargs) if return_unused_kwargs else config
+
+
+OPTIONS = [name for name in inspect.signature(LowBitConfig).parameters if name != "others"]
+
+
+def config_of(model: nn.Module) -> LowBitConfig | None:
+    return vars(model).get("low_bit_config")

@@ -1,0 +1,68 @@
+"""Notices weights that were rounded before and then changed a little, as by merging an adapter into them."""
+
+import functools
+import warnings
+import weakref
+
+import torch
+from torch import Tensor, nn
+
+from .. import backends
+from ..formats import BLOCK, PANEL, Format
+
+_COLUMNS = 8 * BLOCK
+_NEAR = 0.8  # Of the jittered copy's rounding error. Trained weights give about 1.2.
+_rounded: weakref.WeakKeyDictionary[nn.Module, Tensor] = weakref.WeakKeyDictionary()
+
+
+@functools.cache
+def _jitter() -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return 0.6 + 0.4 * torch.rand(PANEL, _COLUMNS, generator=generator, dtype=torch.float32, device="cpu")
+
+
+def _storage_noise(sample: Tensor) -> float:
+    """The relative error of the narrowest float type that holds these values, which is no change of theirs."""
+    fitting = [each for each in (torch.bfloat16, torch.float16) if torch.equal(sample.to(each).float(), sample)]
+    return torch.finfo(fitting[0]).eps / 2 if fitting else 1e-5
+
+
+def _lies_near_the_grid(format: Format, matrix: Tensor) -> bool:
+    """Whether the weights lie near the format's values but not on them. Rounding would put them back."""
+    cols = min(_COLUMNS, matrix.shape[1] // BLOCK * BLOCK)
+    if len(matrix) < PANEL or not cols:
+        return False
+    sample = matrix[:PANEL, :cols].float().cpu()
+    # The jittered copy has the same kind of weights, with no relation to the format's values.
+    both = torch.cat([sample, sample * _jitter()[:, :cols]])
+    errors = (format.dequantize(backends.quantize(format, both), cols) - both) ** 2
+    own, usual = errors.view(2, -1, BLOCK).mean(2).median(1).values.sqrt().tolist()
+    return own < _NEAR * usual and own > _storage_noise(sample) * float(sample.square().mean().sqrt())
+
+
+def _corner(matrix: Tensor) -> Tensor:
+    return matrix[:PANEL, :_COLUMNS].detach().float().cpu().clone()
+
+
+def remember_rounded(module: nn.Module, format: Format, matrix: Tensor) -> None:
+    """For a module that `dequantize` has made. The module itself stays stock."""
+    if format.code_bits < 8 and not matrix.is_meta:
+        _rounded[module] = _corner(matrix)
+
+
+def _has_changed(before: Tensor, now: Tensor) -> bool:
+    return before.shape == now.shape and bool((now - before).norm() > _storage_noise(now) * before.norm())
+
+
+def warn_of_lost_change(module: nn.Module, format: Format, matrix: Tensor) -> None:
+    """A module that came from `dequantize` is known. One that was saved since shows it in its values."""
+    if format.code_bits >= 8:
+        return
+    before = _rounded.get(module)
+    if _lies_near_the_grid(format, matrix) if before is None else _has_changed(before, _corner(matrix)):
+        warnings.warn(
+            "Some weights were rounded before and then changed, as by merging an adapter into dequantize(model). "
+            f"Rounding them again to {format} loses a small change. Merge the adapter into the original float model, "
+            "keep it unmerged, or use sym_int8.",
+            stacklevel=2,
+        )

@@ -1,0 +1,1 @@
+"""The memory that a sequence carries from one step to the next."""

@@ -1,0 +1,208 @@
+"""The XPU back end, on the simulated device or, with --device, on a real one."""
+
+import copy
+
+import gguf
+import pytest
+import simulated_xpu
+import tiny
+import torch
+from tiny import assert_fused, assert_same_state, error, greedy, on, result, snapshot
+from torch import nn
+
+from ipex_lowbit import AutoModelForCausalLM, FallbackWarning, explain, optimize_model
+from ipex_lowbit.backends.xpu.onednn import Int4Matrix
+from ipex_lowbit.cli import main
+from ipex_lowbit.formats import FORMATS
+from ipex_lowbit.formats.gguf import SAME_VALUES, from_gguf_rows
+
+ONEDNN = "_weight_int4pack_mm_with_scales_and_zeros"
+
+
+def name_of(device):
+    return "xpu" if device.type == "xpu" else "torch"
+
+
+@pytest.mark.parametrize("kind", ["Q4_0", "Q4_1", "Q8_0"])
+def test_repacking_against_gguf(kind):
+    stored = gguf.quantize(torch.randn(32, 96).numpy(), gguf.GGMLQuantizationType[kind])
+    format, expected = SAME_VALUES[kind], torch.from_numpy(gguf.dequantize(stored, gguf.GGMLQuantizationType[kind]))
+    panels = format.panels(from_gguf_rows(format, torch.from_numpy(stored), 96), 96)
+    matrix = Int4Matrix(format, panels, 96)
+    codes = (matrix.data[..., None] >> torch.arange(0, 32, 4) & 15).view(-1, 3, 32)
+    weights = ((codes - matrix.zeros.T[..., None]) * matrix.scales.T[..., None].float()).flatten(1)
+    if kind == "Q8_0":
+        weights = 16 * weights[::2] + weights[1::2]
+    if kind == "Q4_1":
+        weights += matrix.minimums.T.repeat_interleave(32, 1)
+    assert torch.equal(weights, expected) and torch.equal(matrix.panels(slice(0, 32)), panels)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_every_architecture(family, dtype, device, without_triton):
+    model, given = optimize_model(tiny.build(family)), tiny.inputs(family)
+    expected = result(tiny.oracle(model), given)
+    assert error(result(model.to(device, dtype), on(device, given, dtype)), expected) < 0.01
+    assert_fused(model, name_of(device))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_there_and_back_in_every_format(name, device, with_triton, tmp_path):
+    model = optimize_model(tiny.build("llama", num_hidden_layers=1), name).half()
+    before, given = snapshot(model), tiny.text(1, 2)
+    expected = result(tiny.oracle(model), given)
+    model.save_low_bit(tmp_path / "cpu")
+    model.to(device)
+    for _ in range(2):  # The second time the tied embedding is read from the head's layout.
+        assert error(result(model, on(device, given)), expected) < (0.04 if name == "w8a8" else 0.005)
+    attention = model.model.layers[0].self_attn
+    assert (attention.q_proj.matrix.merged is attention.v_proj.matrix.merged) == (name != "w8a8")
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert_fused(model, name_of(device))
+    model.save_low_bit(tmp_path / "device")
+    assert all(
+        path.read_bytes() == (tmp_path / "device" / path.name).read_bytes() for path in (tmp_path / "cpu").iterdir()
+    )
+    result(model, on(device, given))
+    assert_same_state(copy.deepcopy(model).cpu(), before)
+    assert_same_state(model.to("cpu"), before)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+
+
+@pytest.mark.parametrize("kv_cache", ["fp16", "sym_int8"])
+@pytest.mark.parametrize("family", ["llama", "phi", "gemma2", "mllama"])
+def test_generate(family, kv_cache, device, with_triton):
+    model = optimize_model(tiny.build(family), "sym_int8", kv_cache=kv_cache)
+    given = {name: value[1:2] for name, value in tiny.inputs(family).items()}
+    stock, options = tiny.oracle(model), {"output_logits": True, "return_dict_in_generate": True}
+    got = greedy(model.half().to(device), on(device, given, torch.float16), 3, **options)
+    forced = greedy(
+        stock,
+        given,
+        3,
+        **options,
+        prefix_allowed_tokens_fn=lambda row, ids: [int(got.sequences[0, len(ids)])],
+    )
+    assert error(torch.cat(got.logits).cpu(), torch.cat(forced.logits)) < 0.02
+    assert_fused(model, name_of(device))
+
+
+def test_bfloat16_and_large_float32_activations(device):
+    linear, x = optimize_model(nn.Linear(100, 40), "sym_int4"), torch.randn(3, 100) * 1e6
+    expected = x @ linear.dequantized().T
+    for dtype in (torch.float32, torch.bfloat16):
+        assert error(linear.to(device, dtype)(x.to(device, dtype)).cpu(), expected) < 2e-3 + torch.finfo(dtype).eps
+
+
+def test_a_merged_linear_still_runs_alone(device):
+    model, given = optimize_model(tiny.build("llama-biased"), "asym_int4"), tiny.text(1, 5)
+    expected = result(tiny.oracle(model), given)
+    result(model.to(device), on(device, given))
+    model.model.layers[0].mlp.register_forward_hook(lambda *args: None)
+    with pytest.warns(FallbackWarning):
+        assert error(result(model, on(device, given)), expected) < 0.005
+
+
+@pytest.mark.parametrize("low_bit", ["sym_int4", None])
+def test_cpu_embedding(low_bit, device, without_triton, tmp_path):
+    model, given = optimize_model(tiny.build("gemma3"), low_bit, cpu_embedding=True), tiny.text(1, 5)
+    before, expected = snapshot(model), greedy(tiny.oracle(model), given, 2)
+    model.save_low_bit(tmp_path / "cpu")
+    model.to(device)
+    assert (
+        model.model.embed_tokens.weight.device.type == "cpu" and model.lm_head.weight.device == model.device == device
+    )
+    assert torch.equal(greedy(model, on(device, given), 2).cpu(), expected)
+    model.save_low_bit(tmp_path / "device")
+    assert (tmp_path / "cpu/model.safetensors").read_bytes() == (tmp_path / "device/model.safetensors").read_bytes()
+    assert_same_state(model.to("cpu"), before)
+
+
+@pytest.mark.parametrize("split", [False, True])
+@pytest.mark.parametrize("saved_low_bit", [False, True])
+def test_device_map(split, saved_low_bit, device, without_triton, tmp_path):
+    model = tiny.build("llama-biased")
+    (optimize_model(model) if saved_low_bit else model).save_pretrained(tmp_path)
+    places = {"model.embed_tokens": "cpu", "model.rotary_emb": "cpu", "model.layers.0": "cpu"}
+    places |= dict.fromkeys(["model.layers.1", "model.norm", "lm_head"], str(device))
+    loaded = AutoModelForCausalLM.from_pretrained(
+        tmp_path, load_in_4bit=True, device_map=places if split else device.type, dtype=torch.float32
+    )
+    assert [layer.mlp.up_proj.weight.device.type for layer in loaded.model.layers] == [
+        "cpu" if split else device.type,
+        device.type,
+    ]
+    given, stock = tiny.text(2, 9), tiny.oracle(optimize_model(model))
+    assert error(result(loaded, on(loaded.device, given)), result(stock, given)) < 0.03
+    assert greedy(loaded, on(loaded.device, given), 3, num_beams=2).shape == (2, 12)
+    assert explain(loaded).fused_blocks == 2 and explain(loaded).fallback_calls == 0
+
+
+def per_token(model, counts):
+    """What one more token of generate() costs."""
+    given, totals = on("xpu", tiny.text(1, 4)), []
+    for tokens in (2, 2, 3):
+        counts.clear()
+        greedy(model, given, tokens, min_new_tokens=0)
+        totals.append(counts.copy())
+    return totals[2] - totals[1]
+
+
+@pytest.mark.parametrize("kv_cache", ["fp16", "sym_int8"])
+def test_launches_and_syncs(kv_cache, simulator, with_triton):
+    layers = 4
+    stock = tiny.build("llama", num_hidden_layers=layers, hidden_size=96, intermediate_size=128).half()
+    model = optimize_model(copy.deepcopy(stock), kv_cache=kv_cache)
+    ours, theirs = (per_token(each.to("xpu"), simulator) for each in (model, stock))
+    print(
+        "launches and syncs per token, ours and stock's:",
+        *((each["launches"], each["syncs"]) for each in (ours, theirs)),
+    )
+    assert ours[ONEDNN] == 4 * layers + 1 and ours["_rotate_and_write"] == layers and ours["_lookup"] == 1
+    assert ours["_attend_segment"] == layers * (kv_cache == "sym_int8")
+    assert ours["launches"] <= theirs["launches"] / 2 and ours["syncs"] <= theirs["syncs"]
+
+
+@pytest.mark.parametrize(
+    ("name", "op"),
+    [("sym_int4", ONEDNN), ("asym_int4", ONEDNN), ("sym_int8", ONEDNN), ("w8a8", "_int_mm"), ("nf4", "_gemv")],
+)
+def test_each_format_takes_its_op_with_no_sync(name, op, simulator, with_triton):
+    layer = optimize_model(tiny.build("llama"), name).half().to("xpu").model.layers[0]
+    x, rotary = tiny.pixels(1, 1, 72).half().to("xpu"), tuple(tiny.pixels(2, 1, 1, 32).half().to("xpu"))
+    for _ in range(2):
+        simulator.clear()
+        layer(x, position_embeddings=rotary)
+    assert simulator[op] == (7 if name == "w8a8" else 4) and simulator["syncs"] == 0
+
+
+@pytest.mark.parametrize(
+    "fault", [lambda x, w, *rest, op=simulated_xpu.int4_matmul: op(x, w ^ 1, *rest), None], ids=["wrong", "raises"]
+)
+def test_a_faulty_op_is_caught(fault, simulator, without_triton, untested_paths, monkeypatch):
+    monkeypatch.setattr(simulated_xpu, "int4_matmul", fault)
+    linear, x = optimize_model(nn.Linear(100, 40, False)), torch.randn(3, 100)
+    with pytest.warns(FallbackWarning, match="oneDNN.*self-test"):
+        assert error(linear.to("xpu")(x.to("xpu")).cpu(), x @ linear.dequantized().cpu().T) < 1e-5
+    assert "failed its self-test" in str(explain(linear)) and "plain torch serves" in str(explain(linear))
+
+
+def test_doctor_runs_the_self_tests(device, with_triton, capsys):
+    assert main(["doctor"]) == 0
+    lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith(f"{device}: ")]
+    assert len(lines) >= len(FORMATS) + 6 and all(line.endswith(" ok") for line in lines)
+
+
+@pytest.mark.skipif(torch.xpu.is_available(), reason="there is an Intel GPU")
+def test_asking_for_a_missing_xpu():
+    model = optimize_model(tiny.build("llama"))
+    expected = result(model, tiny.text())
+    for ask in (
+        lambda: model.to("xpu"),
+        model.xpu,
+        lambda: AutoModelForCausalLM.from_pretrained("any", device_map="xpu"),
+    ):
+        with pytest.raises(ValueError, match=r"Install.*XPU build"):
+            ask()
+    assert torch.equal(result(model, tiny.text()), expected)
