@@ -1,4 +1,4 @@
-// How each weight format is read. The matmul, the gather and the quantizer are written once over these.
+// A codec reads one weight format. The matmul, the gather and the quantizer are written once over the codecs.
 //
 // A matrix is a run of panels of 16 rows, and a panel a run of blocks of 32 columns, with one row per lane.
 // An integer codec yields a block in eight groups: each lane holds four neighbouring columns of its row as
@@ -16,7 +16,8 @@ constexpr int kBlockCols = 32, kGroups = 8;
 
 LB_INLINE I each_byte_is(int byte) { return splat_int(int(0x01010101u * unsigned(byte))); }
 
-// Evenly spaced codes: [16 scales][16 minimums, if any][low nibbles][high bits, if any], or whole bytes.
+// Uniform reads evenly spaced codes. A block is [16 scales][16 minimums, if any][low nibbles][high bits, if
+// any]; 8-bit codes are whole bytes.
 template <int kCodeBits, bool kMinimum>
 struct Uniform {
   static constexpr bool kInteger = true, kHasMinimum = kMinimum, kRowScale = false;
@@ -49,8 +50,8 @@ struct Uniform {
   }
 };
 
-// The NF4 code book as whole numbers. Of all multipliers that fit a byte, 112.048 leaves the least error on
-// normal weights, and no bias: each value is within 0.4% of its block's largest weight.
+// Nf4 reads the NF4 code book as whole numbers. Of all multipliers that fit a byte, 112.048 leaves the least
+// error on normal weights, and no bias: each value is within 0.4% of its block's largest weight.
 struct Nf4 : Uniform<4, false> {
   static constexpr int kMaxCode = 255, kZero = 128;
   static LB_INLINE F scale(const u8* block) { return load_f16(block) * (1 / 112.048f); }
@@ -62,7 +63,7 @@ struct Nf4 : Uniform<4, false> {
   }
 };
 
-// E2M1 values are whole numbers of halves.
+// Every E2M1 value is a multiple of 1/2, so Fp4 reads twice the value and halves the scale.
 struct Fp4 : Uniform<4, false> {
   static constexpr int kMaxCode = 24, kZero = 12;
   static LB_INLINE F scale(const u8* block) { return load_f16(block) * 0.5f; }
@@ -73,15 +74,16 @@ struct Fp4 : Uniform<4, false> {
   }
 };
 
-// E2M3 values are whole numbers of eighths. A code is 32 plus or minus the value's five magnitude bits, and
-// the step between values doubles 16 codes from the middle, and again at 24.
+// Every E2M3 value is a multiple of 1/8. A code is 32 plus or minus the value's five magnitude bits, and the
+// step between values doubles 16 codes from the middle, and again at 24.
 struct Fp6 : Uniform<6, false> {
   static constexpr int kMaxCode = 124, kZero = 64;
   static LB_INLINE F scale(const u8* block) { return load_f16(block) * 0.125f; }
   template <int kGroup>
   static LB_INLINE I group(const u8* block) {
     const I code = stored<kGroup>(block);
-    // What the wider steps take from codes 0 to 15, and add to codes 63 down to 48. The rest look up zero.
+    // The tables hold what the wider steps subtract from codes 0 to 15, and add to codes 63 down to 48. All
+    // other codes look up zero.
     static constexpr u8 kBelow[] = {32, 29, 26, 23, 20, 17, 14, 11, 8, 7, 6, 5, 4, 3, 2, 1};
     static constexpr u8 kAbove[] = {29, 26, 23, 20, 17, 14, 11, 8, 7, 6, 5, 4, 3, 2, 1, 0};
     return code + each_byte_is(32) + bytes_lookup(kAbove, each_byte_is(0xaf) - code) -
@@ -89,7 +91,7 @@ struct Fp6 : Uniform<6, false> {
   }
 };
 
-// One float32 scale per row leads the panel, and blocks are bare bytes.
+// A W8A8 panel starts with one float32 scale per row, and its blocks hold only code bytes.
 struct W8A8 : Uniform<8, false> {
   static constexpr bool kRowScale = true;
   static constexpr int kPanelHeader = 64, kHeader = 0, kBytes = 512;
@@ -99,7 +101,7 @@ struct W8A8 : Uniform<8, false> {
   }
 };
 
-// A block of any integer codec, decoded once for a matmul over many tokens.
+// Expanded holds a block of any integer codec, decoded once for a matmul over many tokens.
 template <int kMost, bool kMinimum>
 struct Expanded {
   static constexpr bool kInteger = true, kHasMinimum = kMinimum, kRowScale = false;
@@ -123,7 +125,8 @@ struct Expanded {
   }
 };
 
-// E5M2 is the upper byte of an fp16. E4M3 moved down one bit is an fp16 worth 1/256 of it, and is read so.
+// E5M2 is the upper byte of an fp16. E4M3 shifted down one bit is an fp16 of 1/256 its value, and is read as
+// that fp16.
 template <int kExponentBits>
 LB_INLINE F load_fp8(const void* p) {
   return kExponentBits == 4 ? load_i8_as_f16<7, 0xbfff>(p) : load_i8_as_f16<8, 0xffff>(p);
@@ -150,7 +153,7 @@ struct Half {
   }
 };
 
-// body(codec) for any format but kDense.
+// Calls body(codec) with the format's codec. It does nothing for kDense.
 template <class Body>
 LB_INLINE void with_codec(Format format, Body body) {
   switch (format) {

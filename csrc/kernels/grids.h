@@ -1,4 +1,5 @@
-// The values that each format can hold before scaling: which is nearest to a number, and what its code is.
+// A grid is the set of values that a format can hold before scaling. It finds the value nearest to a number,
+// and that value's code.
 #pragma once
 
 #include "codecs.h"
@@ -6,8 +7,8 @@
 namespace lb {
 namespace {
 
-// A block's largest weight maps near kPeak. The search tries kCandidates multiples of that mapping, starting
-// with kFirst and kStep apart; 1 is among them. The same figures stand in ipex_lowbit/formats/.
+// A block's largest weight maps near kPeak. The search tries kCandidates multiples of that mapping, which
+// start at kFirst, lie kStep apart and include 1. ipex_lowbit/formats/ uses the same figures.
 template <class Codec>
 struct Grid;
 
@@ -17,19 +18,19 @@ struct Grid<Uniform<kBits, kMinimum>> {
   static constexpr float kPeak = kMinimum ? kHigh : kLow;
   static constexpr int kCandidates = 16;
   static constexpr float kStep = 0.32f / (1 << kBits),
-                         kFirst = 1 - 6 * kStep;  // The same share of a code at any width.
+                         kFirst = 1 - 6 * kStep;  // The step is the same fraction of a code at any width.
   static LB_INLINE F nearest(F x) { return round(clamp(x, kLow, kHigh)); }
   static LB_INLINE I code(F value) { return truncate(value + -kLow); }
 };
 
-// A float with kMantissa bits whose smallest normal number is 2^kMinExponent.
+// SmallFloat rounds to a float type with kMantissa bits whose smallest normal number is 2^kMinExponent.
 template <int kMantissa, int kMinExponent>
 struct SmallFloat {
   static constexpr int kCandidates = 16;
   static constexpr float kStep = 0.02f, kFirst = 0.8f;
 
   static LB_INLINE F power_of_two(int exponent) { return from_bits(splat_int((127 + exponent) << 23)); }
-  // Adding a number whose last bit is worth one step does the rounding.
+  // Rounds by adding and then subtracting a number whose last bit is worth one step.
   static LB_INLINE F nearest_within(F x, float peak) {
     x = clamp(x, -peak, peak);
     const F binade = max(from_bits(bits(x) & 0x7f800000), power_of_two(kMinExponent));
@@ -61,8 +62,8 @@ struct Grid<Fp6> : SmallFloat<3, 0> {
   static LB_INLINE I code(F value) { return truncate(with_sign(magnitude_code(value), value) + 32.f); }
 };
 
-// Both types peak at 1.75, the largest E4M3 as it is read, which keeps the scales well inside fp16's range.
-// The code is a signed byte.
+// Both fp8 types peak at 1.75, which is the largest E4M3 value as load_fp8 reads it. That keeps the scales
+// well inside fp16's range. The code is a signed byte.
 template <int kExponentBits>
 struct Grid<Fp8<kExponentBits>> : SmallFloat<7 - kExponentBits, -14> {
   using Base = SmallFloat<7 - kExponentBits, -14>;
@@ -71,7 +72,7 @@ struct Grid<Fp8<kExponentBits>> : SmallFloat<7 - kExponentBits, -14> {
   static LB_INLINE I code(F value) { return Base::signed_code(value, -128); }
 };
 
-// The code book of Dettmers et al., "QLoRA" (2023).
+// The NF4 code book is from Dettmers et al., "QLoRA" (2023).
 template <>
 struct Grid<Nf4> {
   static constexpr float kValues[16] = {-1.0f,          -0.6961928010f, -0.5250730515f, -0.3949174881f,

@@ -1,4 +1,4 @@
-// What the machine can do at best, for the benchmarks to compare with.
+// Measures the machine's peak read and multiply rates, for the benchmarks to compare with.
 #pragma once
 
 #include "../simd/simd.h"
@@ -33,7 +33,7 @@ inline double read_rate(const void* data, i64 bytes, int threads) {
   return double(share * kParts * threads) / (seconds_now() - start);
 }
 
-// The bare multiply-adds of the 4-bit matmul, with no loads, scales or conversions.
+// Returns the rate of the 4-bit matmul's multiply-adds alone, with no loads, scales or conversions.
 inline double multiply_rate(int threads) {
   constexpr int kChains = kManyRegisters ? 12 : 4;
   constexpr i64 kRounds = 1 << 20;

@@ -1,4 +1,4 @@
-// Float weights to packed panels. Sixteen rows are rounded side by side, one in each lane.
+// Quantizes float weights into packed panels. Sixteen rows are rounded side by side, one in each lane.
 #pragma once
 
 #include <type_traits>
@@ -111,7 +111,7 @@ void write_codes(u8* block, Code code) {
   for (int plane = 0; plane < kBits; ++plane) store_int(block + Codec::kHeader + 64 * plane, planes[plane]);
 }
 
-// Halves round away from zero, which makes the codes those of GGUF's Q8_0.
+// Stores 8-bit codes. Ties round away from zero, which makes the codes those of GGUF's Q8_0.
 template <class Codec>
 void write_bytes(u8* out, const Columns& block, F scale) {
   const F gain = inverse(scale);
@@ -123,7 +123,7 @@ void write_bytes(u8* out, const Columns& block, F scale) {
 
 inline bool fits_f16(F a) { return max_of(abs(a)) <= kMaxF16; }
 
-// False if the block is too large for the format.
+// Packs one block, and returns false if its values are too large for the format.
 template <class Codec>
 bool pack_block(u8* out, const Columns& block, const float* importance) {
   if constexpr (std::is_same_v<Codec, Half<kF16>> || std::is_same_v<Codec, Half<kBF16>>) {

@@ -1,4 +1,4 @@
-// Sixteen lanes in two AVX2 registers. simd/portable.h says what each operation means.
+// Implements sixteen lanes in two AVX2 registers. simd/portable.h says what each operation means.
 #pragma once
 
 #include "../api.h"
@@ -155,8 +155,8 @@ constexpr int dot_class(int max_code) {
 }
 
 // A maddubs result is at most 2 * kMaxCode * 127, so eight of them fit in int16 for 4-bit codes, and four for
-// 5-bit ones. Full bytes would saturate in one, so they take the signed side, against the activations'
-// magnitudes.
+// 5-bit ones. Full-byte codes could saturate a single result, so they are passed as the signed operand, and
+// the activations' magnitudes as the unsigned one.
 template <int kMaxCode>
 struct Dot {
   static constexpr int kRun = kMaxCode <= 16 ? 8 : kMaxCode <= 32 ? 4 : 1;

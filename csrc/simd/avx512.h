@@ -1,4 +1,4 @@
-// Sixteen lanes in one AVX-512 register. simd/portable.h says what each operation means.
+// Implements sixteen lanes in one AVX-512 register. simd/portable.h says what each operation means.
 #pragma once
 
 #include "../api.h"

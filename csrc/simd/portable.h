@@ -1,4 +1,4 @@
-// Sixteen lanes in plain C++, for any little-endian processor. This is the definition of each operation.
+// Implements sixteen lanes in plain C++, for any little-endian processor. This file defines each operation.
 #pragma once
 
 #include <cmath>
@@ -68,16 +68,16 @@ inline I load_u16(const void* p) {
 inline I load_i8(const void* p) {
   return lanes<I>([&](int i) { return read_as<std::int8_t>(p, i); });
 }
-// Eight bytes, in both halves of the vector.
+// Loads eight bytes into both halves of the vector.
 inline I load_i8_twice(const void* p) {
   return lanes<I>([&](int i) { return read_as<std::int8_t>(p, i % 8); });
 }
-// The first 2 * pairs halves; the other lanes are zero and their memory is not read.
+// Loads the first 2 * pairs fp16 values. The other lanes are zero, and their memory is not read.
 inline F load_f16_pairs(const void* p, int pairs) {
   return lanes<F>([&](int i) { return i < 2 * pairs ? half_to_float(read_as<std::uint16_t>(p, i)) : 0.f; });
 }
 inline F load_f16(const void* p) { return load_f16_pairs(p, 8); }
-// Sign-extended bytes, shifted and masked into the bits of an fp16.
+// Sign-extends each byte, then shifts and masks it into the bits of an fp16.
 template <int kShift, int kMask>
 inline F load_i8_as_f16(const void* p) {
   const I bytes = load_i8(p);
@@ -137,7 +137,7 @@ inline F to_float(I a) {
 inline I bits(F a) { return read_as<I>(&a); }
 inline F from_bits(I a) { return read_as<F>(&a); }
 
-// The even or odd lanes of `a`, then those of `b`.
+// `evens` and `odds` return the even or odd lanes of `a`, followed by those of `b`.
 inline F evens(F a, F b) {
   return lanes<F>([&](int i) { return (i < 8 ? a : b).v[2 * i % 16]; });
 }
@@ -168,7 +168,7 @@ inline I shift_left(I a, int n) {
 inline I shift_left(I a, I n) {
   return lanes<I>([&](int i) { return a.v[i] << n.v[i]; });
 }
-// Copies the sign bit.
+// The shift is arithmetic: it copies the sign bit.
 inline I shift_right(I a, int n) {
   return lanes<I>([&](int i) { return std::int32_t(a.v[i]) >> n; });
 }
@@ -187,7 +187,7 @@ inline I bytes_lookup(const u8* table, I index) {
   });
 }
 
-// Even and odd bytes multiply as 16-bit words: a form that compilers vectorise.
+// Even and odd bytes are multiplied as 16-bit words, because compilers vectorise that form.
 LB_NOINLINE void add_products(I& sum, const I& codes, std::uint32_t x) {
   std::uint16_t words[32], activations[32], even[32], odd[32];
   const I repeated = splat_int(int(x));
@@ -203,9 +203,9 @@ LB_NOINLINE void add_products(I& sum, const I& codes, std::uint32_t x) {
                 (std::int32_t(b.v[i]) >> 16) + (std::int32_t(b.v[i] << 16) >> 16);
 }
 
-// Whether codes above 128 need `add_flipped`, which kernels/inputs.h explains.
+// This is true where codes above 128 need `add_flipped`, which kernels/inputs.h explains.
 constexpr bool kBytesSaturate = false;
-// The largest code that `Dot` treats as it does `max_code`.
+// Returns the largest code that `Dot` handles in the same way as `max_code`.
 constexpr int dot_class(int) { return 255; }
 
 // Each lane sums the products of its four unsigned codes with four signed activations, the same in every

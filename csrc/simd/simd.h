@@ -1,4 +1,5 @@
-// Vectors of sixteen floats (F) or integers (I) on this level's instruction set, and the math built on them.
+// Defines vectors of sixteen floats (F) or integers (I) for the instruction set being compiled, and the math
+// built on them.
 #pragma once
 
 #include <cmath>
@@ -28,13 +29,13 @@ template <class Body, int... kIndex>
 LB_INLINE void unroll(Body& body, std::integer_sequence<int, kIndex...>) {
   (body(Int<kIndex>()), ...);
 }
-// body(0) ... body(kCount - 1) with compile-time indices, so that arrays of vectors stay in registers.
+// Calls body(0) ... body(kCount - 1) with compile-time indices, so that arrays of vectors stay in registers.
 template <int kCount, class Body>
 LB_INLINE void unroll(Body body) {
   unroll(body, std::make_integer_sequence<int, kCount>());
 }
 
-// body(count) with `count`, which lies in 1..kMost, as a compile-time constant.
+// Calls body(count) with `count`, which lies in 1..kMost, as a compile-time constant.
 template <int kMost, class Body>
 LB_INLINE void with_count(i64 count, Body body) {
   if constexpr (kMost > 1) {
@@ -51,7 +52,7 @@ LB_INLINE F abs(F a) { return from_bits(bits(a) & 0x7fffffff); }
 LB_INLINE F with_sign(F magnitude, F sign) { return from_bits(bits(magnitude) | (bits(sign) & INT32_MIN)); }
 // A NaN stays a NaN.
 LB_INLINE F clamp(F a, float low, float high) { return min(splat(high), max(splat(low), a)); }
-// 1 / a, or 0 where that would overflow.
+// Returns 1 / a, or 0 where that would overflow.
 LB_INLINE F inverse(F a) { return if_less(abs(a), splat(1e-36f), zeros(), splat(1) / a); }
 LB_INLINE float inverse(float a) { return std::fabs(a) < 1e-36f ? 0 : 1 / a; }
 LB_INLINE float sum_of(F a) {
@@ -65,7 +66,7 @@ LB_INLINE F lane_indices() {
   static constexpr float kIndices[kLanes] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return load(kIndices);
 }
-// `a` in the first `count` lanes and `rest` in the others.
+// Returns `a` in the first `count` lanes and `rest` in the others.
 LB_INLINE F first_lanes(F a, i64 count, F rest) {
   return if_less(lane_indices(), splat(float(count)), a, rest);
 }
@@ -89,7 +90,7 @@ LB_INLINE F rounded_to_f16(F a) {
   return load_f16(halves);
 }
 
-// Sums of neighbouring lanes: those of `a`, then those of `b`.
+// Returns the sums of neighbouring lanes: first those of `a`, then those of `b`.
 LB_INLINE F pair_sums(F a, F b) { return evens(a, b) + odds(a, b); }
 
 // Reads sixteen rows from row(i), and passes their sixteen columns to column(i, vector).
@@ -110,7 +111,8 @@ LB_INLINE void transpose(Row row, Column column) {
   for (int i = 0; i < kLanes; ++i) column(i, a[i]);
 }
 
-// Relative error under 3e-7. Exactly 0 below -87, which keeps subnormals out and masked scores weightless.
+// The relative error of exp is under 3e-7. The result is exactly 0 below -87, which avoids subnormals and
+// gives masked scores no weight.
 LB_INLINE F exp(F x) {
   const F bounded = clamp(x, -87.f, 88.f);
   const F n = round(bounded * 1.44269504f);
@@ -125,7 +127,7 @@ LB_INLINE F exp(F x) {
 }
 
 LB_INLINE F tanh(F x) {
-  // Near zero 1 - e cancels, and the series is the more exact.
+  // Near zero, 1 - e loses precision to cancellation, so the series is more accurate there.
   const F e = exp(abs(x) * -2.f), square = x * x;
   const F series = fma(fma(square, splat(2 / 15.f), splat(-1 / 3.f)) * square, x, x);
   return if_less(square, splat(0.01f), series, with_sign((splat(1) - e) / (e + 1.f), x));
