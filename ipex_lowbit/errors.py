@@ -17,7 +17,7 @@ class FallbackWarning(UserWarning):
 
 
 def unknown(what: str, given: object, choices: Iterable[str]) -> ValueError:
-    """The error for a name that is not one of `choices`."""
+    """Returns the error for a name that is not one of `choices`."""
     choices = list(choices)
     close = difflib.get_close_matches(str(given), choices, n=1)
     hint = f" (did you mean {close[0]!r}?)" if close else ""

@@ -1,4 +1,4 @@
-"""Questions about Python code: where a function was written, and whether something has replaced it."""
+"""Finds out where a function was written, and whether something has replaced it."""
 
 import inspect
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ LIBRARIES = ("builtins", "torch", "transformers", "kernels")
 
 
 def stock_class(module: nn.Module) -> type:
-    """The class that a module had before it was packed."""
+    """Returns the class that a module had before it was packed."""
     return vars(type(module)).get("stock_class", type(module))
 
 
@@ -23,7 +23,7 @@ def code_objects(code: CodeType) -> Iterator[CodeType]:
 
 
 def home_of(function: Any) -> str:
-    """The module in which a callable was written. `functools.wraps` copies `__module__`, and cannot copy this."""
+    """Returns the module in which a callable was written. Unlike `__module__`, `functools.wraps` cannot copy this."""
     if isinstance(function, FunctionType):
         return function.__globals__.get("__name__", "builtins")
     return type(function).__module__
@@ -41,6 +41,6 @@ def with_wrappers(function: Any) -> list[Any]:
 
 
 def is_patched(function: Any, module_name: str) -> bool:
-    """Whether a callable in the module `module_name` was written neither there nor in a library's shared code."""
+    """Returns whether a callable of `module_name` was written neither there nor in a library's shared code."""
     homes = {home_of(each) for each in with_wrappers(function)} - {module_name}
     return any(home.partition(".")[0] not in LIBRARIES or home.startswith("transformers.models.") for home in homes)

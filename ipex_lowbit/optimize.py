@@ -16,7 +16,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 class _Default(str):
-    """Tells a format that was left out from the same one spelled out."""
+    """Marks the default format, so that it can be told apart from the same name passed explicitly."""
 
 
 _SYM_INT4 = _Default("sym_int4")
@@ -53,5 +53,5 @@ def optimize_model(
         static_activations=static_activations,
         **drop_legacy_arguments(legacy),
     )
-    convert_in_place(model, config, calibration, only_cache=low_bit is _SYM_INT4 and kv_cache is not None)
+    convert_in_place(model, config, calibration, only_kv_cache=low_bit is _SYM_INT4 and kv_cache is not None)
     return model

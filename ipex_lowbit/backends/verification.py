@@ -1,4 +1,4 @@
-"""A fast path that this project could not run on the user's device is compared with the reference before it is used."""
+"""Compares each fast path with the reference before its first use, since this project could not test every device."""
 
 import os
 import threading
@@ -10,17 +10,18 @@ from torch import Tensor
 
 from ..errors import FallbackWarning
 
-# Sixteen-bit results are within 1e-3, of their norm and of their largest element. A wrong layout, sign or scale is far
-# outside this.
+# Sixteen-bit results are within 1e-3, relative both to their norm and to their largest element. A wrong layout, sign or
+# scale is far outside this tolerance.
 _TOLERANCE = 1e-2
-lock = threading.RLock()  # Held while a self-test runs.
-verdicts: dict[tuple[str, torch.device], str | None] = {}  # What went wrong with each path tried so far, if anything.
+lock = threading.RLock()  # This lock is held while a self-test runs, and while GPU weights are repacked or used.
+# This maps each path and device tried so far to what went wrong, or to None.
+verdicts: dict[tuple[str, torch.device], str | None] = {}
 
 Comparison = Callable[[], list[tuple[Tensor, Tensor]]]
 
 
 def _renew_lock() -> None:
-    """The thread that held the lock at a fork does not exist in the child."""
+    """Replaces the lock in a forked child, where the thread that held it does not exist."""
     global lock
     lock = threading.RLock()
 
@@ -30,7 +31,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def sample(*shape: int) -> Tensor:
-    """Fixed test data on the host. The caller's random state is left alone."""
+    """Returns fixed test data on the host, and leaves the caller's random state alone."""
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)), dtype=torch.float32, device="cpu")
 
 
@@ -45,13 +46,16 @@ def _problem(compare: Comparison) -> str | None:
                 error = float(torch.maximum(off.norm() / expected.norm(), off.max() / expected.abs().max()))
                 if not error <= _TOLERANCE:
                     return f"its result is off by {error:.1e}"
-    except Exception as error:  # A missing op, a failed compile, a driver fault: all mean the same here.
+    except Exception as error:  # A missing op, a failed compile and a driver fault all rule the path out.
         return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
     return None
 
 
 def verified(path: str, device: torch.device, compare: Comparison) -> bool:
-    """`compare` gives pairs of results and expected results. It runs once for each path and device."""
+    """Returns whether a path passes its self-test, which runs once for each path and device.
+
+    `compare` returns pairs of results and expected results.
+    """
     if (path, device) not in verdicts:
         with lock:
             if (path, device) not in verdicts:

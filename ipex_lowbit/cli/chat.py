@@ -1,4 +1,4 @@
-"""`generate` and `chat`."""
+"""The `generate` and `chat` commands."""
 
 import argparse
 import sys
@@ -74,7 +74,7 @@ def chat(args: argparse.Namespace) -> None:
             return
         if line.startswith("/image "):
             try:
-                if not conversation.sees:
+                if not conversation.takes_images:
                     raise ValueError("this model takes no images")
                 images.append(open_image(line.removeprefix("/image ").strip()))
             except ValueError as error:

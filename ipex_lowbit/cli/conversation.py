@@ -24,7 +24,7 @@ def open_image(path: str) -> Image.Image:
 class _TimingStreamer(TextStreamer):
     def __init__(self, tokenizer: Any) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        self.times: list[float] = []  # Of the prompt, and then of each step.
+        self.times: list[float] = []  # These are the times of the prompt and then of each step.
 
     def put(self, value: Tensor) -> None:
         self.times.append(time.perf_counter())
@@ -42,7 +42,7 @@ class Turn(NamedTuple):
 class Conversation:
     def __init__(self, model: Any, processor: Any, system: str | None, **options: Any) -> None:
         self.model, self.processor, self.options = model, processor, options
-        self.sees = hasattr(processor, "image_processor")
+        self.takes_images = hasattr(processor, "image_processor")
         self.messages = [self._message("system", system)] if system else []
         self.images: list[Image.Image] = []
         self.cache: Any = None
@@ -51,7 +51,7 @@ class Conversation:
     def _message(self, role: str, text: str, images: int = 0) -> dict[str, Any]:
         return {
             "role": role,
-            "content": [*[{"type": "image"}] * images, {"type": "text", "text": text}] if self.sees else text,
+            "content": [*[{"type": "image"}] * images, {"type": "text", "text": text}] if self.takes_images else text,
         }
 
     def _inputs(self) -> dict[str, Any]:
@@ -62,7 +62,7 @@ class Conversation:
             parts = [
                 part
                 for message in self.messages
-                for part in (message["content"] if self.sees else [{"text": message["content"]}])
+                for part in (message["content"] if self.takes_images else [{"text": message["content"]}])
             ]
             text = "\n".join(part["text"] if "text" in part else str(self.processor.image_token) for part in parts)
         images = {"images": [self.images]} if self.images else {}
@@ -70,19 +70,22 @@ class Conversation:
         return {name: value.to(self.model.device) for name, value in inputs.items()}
 
     def _rewind(self, ids: Tensor) -> int:
-        """Cuts the cache back to the tokens that it shares with `ids`: a template may respell the last answer."""
+        """Crops the cache to the prefix that it shares with `ids`, and returns that length.
+
+        The two can differ, because a chat template may rewrite the last answer.
+        """
         length = min(len(self.cached_ids), len(ids) - 1)
         shared = int((self.cached_ids[:length] == ids[:length]).cumprod(0).sum())
         try:
             if shared and shared < len(self.cached_ids):
                 self.cache.crop(shared - len(self.cached_ids))
-        except RuntimeError:  # A sliding layer has let go of those tokens.
+        except RuntimeError:  # A sliding-window layer has already dropped those tokens.
             return 0
         return shared
 
     def say(self, text: str, images: list[Image.Image]) -> Turn:
         """Streams the answer to standard output."""
-        if images and not self.sees:
+        if images and not self.takes_images:
             raise ValueError(f"{type(self.model).__name__} takes no images")
         self.messages.append(self._message("user", text, len(images)))
         self.images += images

@@ -1,4 +1,4 @@
-"""`convert`."""
+"""The `convert` command."""
 
 import argparse
 from pathlib import Path

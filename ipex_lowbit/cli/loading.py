@@ -1,4 +1,4 @@
-"""The arguments that name a model, and loading it."""
+"""Defines the arguments that name a model, and loads that model."""
 
 import argparse
 import os
@@ -11,13 +11,13 @@ import transformers
 from ..backends.xpu import require_device
 from ..formats import FORMATS
 from ..hf import auto
-from ..hf.checkpoint import saved_config, whole_folder
+from ..hf.checkpoint import intact_folder, saved_config
 from ..hf.folder import open_folder
 from ..state.codecs import CODECS
 from ..transformers_internals import class_made_by
 
-# The first that knows the model's type is used, unless another one makes the very class that it was saved from.
-_KINDS: list[Any] = [
+# The class that builds the architecture that the model was saved from is used, or else the first that knows its type.
+_AUTO_CLASSES: list[Any] = [
     auto.AutoModelForImageTextToText,
     auto.AutoModelForCausalLM,
     auto.AutoModelForSeq2SeqLM,
@@ -56,7 +56,7 @@ def is_gguf(args: argparse.Namespace) -> bool:
 def _config(args: argparse.Namespace) -> dict[str, Any]:
     if not os.path.exists(args.model) and (args.model.startswith((".", "/", "~")) or args.model.count("/") > 1):
         raise ValueError(f"no such model: there is no folder {args.model}")
-    config = open_folder(whole_folder(args.model), {}).config
+    config = open_folder(intact_folder(args.model), {}).config
     if not config:
         raise ValueError(f"{args.model} holds no model: it has no config.json")
     return config
@@ -67,7 +67,7 @@ def is_float(args: argparse.Namespace) -> bool:
 
 
 def options_from(args: argparse.Namespace) -> dict[str, Any]:
-    """For `from_pretrained`."""
+    """Returns the arguments for `from_pretrained`."""
     low_bit = args.low_bit or ("sym_int4" if is_float(args) else None)
     return {"load_in_low_bit": low_bit, "kv_cache": args.kv_cache, **placement(args)}
 
@@ -84,22 +84,22 @@ def placement(args: argparse.Namespace) -> dict[str, Any]:
 def auto_class(args: argparse.Namespace) -> Any:
     config = _config(args)
     if remote := [
-        kind for kind in _KINDS if kind.__name__ in (config.get("auto_map") or {}) and args.trust_remote_code
+        kind for kind in _AUTO_CLASSES if kind.__name__ in (config.get("auto_map") or {}) and args.trust_remote_code
     ]:
         return remote[0]
-    made = {kind: class_made_by(kind.stock, config.get("model_type")) for kind in _KINDS}
+    made = {kind: class_made_by(kind.stock, config.get("model_type")) for kind in _AUTO_CLASSES}
     exact = [kind for kind, name in made.items() if name in (config.get("architectures") or ())]
     return next(iter(exact or [kind for kind, name in made.items() if name]), auto.AutoModel)
 
 
 def load_processor(args: argparse.Namespace) -> Any:
-    """The processor of a model that has one, and otherwise its tokenizer."""
-    _config(args)  # transformers reads config.json here too.
+    """Returns the model's processor if it has one, and otherwise its tokenizer."""
+    _config(args)  # This validates config.json, which transformers reads here too.
     return transformers.AutoProcessor.from_pretrained(args.model, trust_remote_code=args.trust_remote_code)
 
 
 def load(args: argparse.Namespace, kind: Any = None, **extra: Any) -> tuple[Any, Any]:
-    """The model and its processor. `kind` is an Auto class, in place of the one that the config suggests."""
+    """Returns the model and its processor. `kind` is an Auto class to use in place of the one the config suggests."""
     torch.set_num_threads(args.threads)
     options = options_from(args) | extra
     if not is_gguf(args):

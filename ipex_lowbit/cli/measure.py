@@ -1,4 +1,4 @@
-"""`bench` and `eval`: the user's own model against its float self."""
+"""The `bench` and `eval` commands, which compare a low-bit model with its float original."""
 
 import argparse
 import json

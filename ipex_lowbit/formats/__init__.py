@@ -32,7 +32,7 @@ _ALIASES = {"fp8": "fp8_e4m3"}
 
 
 def get_format(name: object) -> Format:
-    """The format of that name or alias; anything else is a `ValueError` that lists the choices."""
+    """Returns the format of that name or alias. Any other name raises a `ValueError` that lists the choices."""
     if isinstance(name, str) and (found := FORMATS.get(_ALIASES.get(name, name))):
         return found
     raise unknown("weight format", name, [*FORMATS, *_ALIASES])

@@ -9,7 +9,7 @@ from torch import Tensor
 
 PANEL = 16
 BLOCK = 32
-_WEIGHTS_AT_ONCE = 1 << 22  # Bounds the temporaries of plain-torch code.
+_WEIGHTS_AT_ONCE = 1 << 22  # This limit bounds the temporaries of the plain-torch code.
 
 
 class NotFinite(ValueError):
@@ -27,11 +27,11 @@ def ceil_div(a: int, b: int) -> int:
 
 
 class Format(ABC):
-    """A layout in bytes, with plain-torch code to write and read it on any device."""
+    """A format defines a matrix's layout in bytes, with plain-torch code to write and read it on any device."""
 
     name: str
     code_bits: int
-    block_bytes: int  # For all 16 rows, scales included.
+    block_bytes: int  # This size covers all 16 rows of a block, scales included.
     panel_header = 0
 
     @property
@@ -45,11 +45,11 @@ class Format(ABC):
         return self.panel_header + ceil_div(cols, BLOCK) * self.block_bytes
 
     def shape(self, rows: int, cols: int) -> tuple[int, int]:
-        """The packed tensor keeps the matrix's first dimension, which transformers reads as the vocabulary size."""
+        """Returns the packed tensor's shape. It keeps `rows`, which transformers reads as the vocabulary size."""
         return rows, ceil_div(ceil_div(rows, PANEL) * self.panel_bytes(cols), rows)
 
     def panels(self, packed: Tensor, cols: int) -> Tensor:
-        """A packed tensor as a [panels, bytes] view."""
+        """Returns a [panels, bytes] view of a packed tensor."""
         count, size = ceil_div(len(packed), PANEL), self.panel_bytes(cols)
         return packed.view(torch.uint8).view(-1)[: count * size].view(count, size)
 
@@ -59,11 +59,11 @@ class Format(ABC):
 
     @abstractmethod
     def encode(self, weights: Tensor, importance: Tensor) -> Tensor:
-        """Finite float32 weights in whole panels and blocks, to [panels, bytes]."""
+        """Encodes finite float32 weights, padded to whole panels and blocks, as [panels, bytes]."""
 
     @abstractmethod
     def decode(self, panels: Tensor, ids: Tensor | None = None) -> Tensor:
-        """All rows of the panels, or the rows `ids`, as float32 with their padding."""
+        """Decodes all rows of the panels, or the rows `ids`, to float32. The result includes the padding."""
 
     def quantize(self, weights: Tensor, importance: Tensor | None = None) -> Tensor:
         """Packs a matrix. `importance` says how much an error in each column counts."""
@@ -92,5 +92,5 @@ class Format(ABC):
 
 
 def pick_rows(lanes: Tensor, ids: Tensor | None) -> Tensor:
-    """[panels, 16, ...] to [rows, ...]: all rows, or those in `ids`."""
+    """Turns [panels, 16, ...] into [rows, ...], keeping all rows or only those in `ids`."""
     return lanes.flatten(0, 1) if ids is None else lanes[ids // PANEL, ids % PANEL]

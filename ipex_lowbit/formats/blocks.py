@@ -11,7 +11,7 @@ from .search import Search, inverse
 
 
 class Codes(NamedTuple):
-    """A matrix free of any layout: what repacking and other file formats go through, without loss."""
+    """Holds a matrix's codes and scales in no particular layout, for lossless repacking and file conversion."""
 
     codes: Tensor  # uint8 [rows, blocks, 32]
     scales: Tensor  # [rows, blocks]
@@ -32,7 +32,7 @@ def _unpack_fields(packed: Tensor, bits: int) -> Tensor:
 
 
 class BlockFormat(Format):
-    """A block is [16 scales][16 minimums, if any][codes]. Its codes take the rows in turn, `run` columns each."""
+    """Stores a block as [16 scales][16 minimums, if any][codes]. The codes interleave the rows, `run` columns each."""
 
     def __init__(
         self, name: str, values: Sequence[float], search: Search | None, *, minimum: bool = False, run: int = 4
@@ -43,7 +43,7 @@ class BlockFormat(Format):
         self.block_bytes = self.header + PANEL * BLOCK * self.code_bits // 8
         self.codebook = torch.tensor(values, dtype=torch.float32, device="cpu")
         self._codebooks = {self.codebook.device: self.codebook}
-        # The first code of each distinct value, in the order of the values.
+        # `first` maps each distinct finite value to its first code. `_ordered_codes` sorts those codes by value.
         first = {value: code for code, value in reversed(list(enumerate(values))) if abs(value) < float("inf")}
         self._ordered_codes = torch.tensor([first[value] for value in sorted(first)], device="cpu")
 
@@ -56,7 +56,10 @@ class BlockFormat(Format):
         return self.codebook_on(codes.device)[codes.int()]
 
     def nearest_codes(self, x: Tensor) -> Tensor:
-        """A tie goes to the value that is an even number of steps from zero, as in the native core."""
+        """Returns the code of the nearest value.
+
+        Ties go to an even number of steps from zero, as in the native core.
+        """
         codes = self._ordered_codes.to(x.device)
         values = self.values(codes)
         middles = (values[1:] + values[:-1]) / 2
@@ -65,7 +68,7 @@ class BlockFormat(Format):
         return codes.to(torch.uint8)[torch.bucketize(x, bounds)]
 
     def choose(self, blocks: Tensor, importance: Tensor) -> Codes:
-        """Codes and scales for [rows, blocks, 32] weights."""
+        """Chooses codes and scales for weights of shape [rows, blocks, 32]."""
         assert self.search is not None
         fit = self.search.fit(blocks, importance, lambda x: self.values(self.nearest_codes(x)), self.has_minimum)
         scales, minimums = (each.half() for each in fit)
@@ -87,16 +90,16 @@ class BlockFormat(Format):
         return (weights if minimums is None else weights.add_(minimums[..., None])).flatten(1)
 
     def pack(self, matrix: Codes) -> Tensor:
-        """Whole panels of codes to [panels, bytes]."""
-        halves = [part.unflatten(0, (-1, PANEL)).transpose(1, 2) for part in matrix[1:] if part is not None]
-        header = torch.cat(halves, -1).contiguous().view(torch.uint8)
+        """Packs codes, whose rows must fill whole panels, into [panels, bytes]."""
+        fp16_fields = [part.unflatten(0, (-1, PANEL)).transpose(1, 2) for part in matrix[1:] if part is not None]
+        header = torch.cat(fp16_fields, -1).contiguous().view(torch.uint8)
         return torch.cat([header, self._pack_codes(matrix.codes)], -1).flatten(1)
 
     def unpack(self, panels: Tensor, ids: Tensor | None = None) -> Codes:
         blocks = panels.unflatten(1, (-1, self.block_bytes))
-        halves = blocks[..., : self.header].view(torch.float16).split(PANEL, -1)
+        fp16_fields = blocks[..., : self.header].view(torch.float16).split(PANEL, -1)
         codes = self._unpack_codes(blocks[..., self.header :], ids)
-        return Codes(codes, *(pick_rows(part.transpose(1, 2), ids) for part in halves))
+        return Codes(codes, *(pick_rows(part.transpose(1, 2), ids) for part in fp16_fields))
 
     def _pack_codes(self, codes: Tensor) -> Tensor:
         planes = codes.unflatten(2, (-1, self.run))

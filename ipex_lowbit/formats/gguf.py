@@ -1,4 +1,4 @@
-"""GGUF's 32-weight blocks, read without loss into the formats that hold the same values."""
+"""Reads GGUF's 32-weight blocks, without loss, into the formats that hold the same values."""
 
 import torch
 from torch import Tensor
@@ -17,22 +17,26 @@ SAME_VALUES: dict[str, BlockFormat] = {
 
 
 def _codes(format: BlockFormat, rows: Tensor) -> Codes:
-    """A block is [scale][minimum, if any][32 fifth bits, if any][16 bytes: codes 0-15 low, 16-31 high], or 32 int8."""
+    """Unpacks rows of GGUF blocks.
+
+    A block is [scale][minimum, if any][32 fifth bits, if any][16 bytes], with codes 0-15 in the low nibbles and 16-31
+    in the high ones. A Q8_0 block is [scale][32 int8].
+    """
     blocks = rows.unflatten(1, (-1, format.block_bytes // PANEL))
     header = format.header // PANEL
-    halves, codes = blocks[..., :header].view(torch.float16).unbind(-1), blocks[..., header:]
-    if not all(each.isfinite().all() for each in halves):
+    fp16_fields, codes = blocks[..., :header].view(torch.float16).unbind(-1), blocks[..., header:]
+    if not all(each.isfinite().all() for each in fp16_fields):
         raise NotFinite
     if format.code_bits == 8:
-        return Codes(codes ^ 128, *halves)
+        return Codes(codes ^ 128, *fp16_fields)
     nibbles = torch.cat([codes[..., -16:] & 15, codes[..., -16:] >> 4], -1)
     if format.code_bits == 5:
         nibbles |= ((codes[..., :4, None] >> torch.arange(8, dtype=torch.uint8)) & 1).flatten(-2) << 4
-    return Codes(nibbles, *halves)
+    return Codes(nibbles, *fp16_fields)
 
 
 def from_gguf_rows(format: BlockFormat, rows: Tensor, cols: int) -> Tensor:
-    """A packed tensor from [rows, bytes] of GGUF blocks."""
+    """Returns the packed tensor for [rows, bytes] of GGUF blocks."""
     parts = (
         torch.cat([part, part.new_zeros(-len(part) % PANEL, part.shape[1])])
         for part in rows.split(format.rows_at_once(cols))

@@ -1,4 +1,4 @@
-"""Evenly spaced codes. The block formats hold the values of GGUF's Q4_0, Q4_1, Q5_0, Q5_1 and Q8_0."""
+"""Formats with evenly spaced values. Those with block scales match GGUF's Q4_0, Q4_1, Q5_0, Q5_1 and Q8_0."""
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from .search import Search, inverse
 class UniformFormat(BlockFormat):
     def __init__(self, name: str, bits: int, minimum: bool = False) -> None:
         self.zero = 0 if minimum else 2 ** (bits - 1)
-        step = 0.32 / 2**bits  # The same share of a code at any width.
+        step = 0.32 / 2**bits  # The search steps by the same fraction of a code at any bit width.
         search = Search(peak=2**bits - 1 if minimum else -self.zero, first=1 - 6 * step, step=step)
         super().__init__(name, range(-self.zero, 2**bits - self.zero), search, minimum=minimum)
 
@@ -23,7 +23,7 @@ class UniformFormat(BlockFormat):
 
 
 def _byte_codes(blocks: Tensor, scales: Tensor) -> Tensor:
-    """Halves round away from zero, as in GGUF's Q8_0."""
+    """Returns 8-bit codes, offset by 128. Ties round away from zero, as in GGUF's Q8_0."""
     x = blocks * inverse(scales)[..., None]
     return ((x + x.sign() * 0.49999997).trunc() + 128).to(torch.uint8)
 
@@ -35,7 +35,7 @@ class Int8Format(UniformFormat):
 
 
 class RowInt8Format(UniformFormat):
-    """One float32 scale per row, at the head of the panel."""
+    """Stores one float32 scale per row, at the start of each panel."""
 
     panel_header = 4 * PANEL
 

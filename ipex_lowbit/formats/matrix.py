@@ -15,12 +15,12 @@ W8A8_SCALES = ("input_scale", "static_scale")
 
 
 class PackedMatrix:
-    """Its values never change, so copies share its bytes and a running kernel can rely on them.
+    """Holds a quantized matrix. Its values never change, so copies share its bytes and running kernels can rely on it.
 
-    Under w8a8 it has two float32 `scales`: `input_scale` multiplies each input channel before the rounding, and
+    A w8a8 matrix has two float32 `scales`: `input_scale` multiplies each input channel before the input is rounded, and
     `static_scale` is the step of that rounding, or 0 for a step per token.
 
-    A device's back end may move the bytes into a `merged` layout. `packed()` undoes that.
+    A GPU back end may repack the bytes into a `MergedBuffer`, together with other matrices. `packed()` undoes that.
     """
 
     def __init__(self, format: Format, cols: int, data: Tensor, scales: dict[str, Tensor] | None = None) -> None:
@@ -34,11 +34,11 @@ class PackedMatrix:
                 "input_scale": data.new_ones(cols, dtype=torch.float32),
                 "static_scale": data.new_zeros(1, dtype=torch.float32),
             }
-        self.native: Any = None  # How the native core is told of it.
-        self.merged: Any = None
-        self.place = 0  # Among the members of the merged.
-        self.tie: list[None] = []  # The same object in all matrices that stand for one weight on several devices.
-        self._on_host: Any = None
+        self.native: Any = None  # The CPU back end keeps its description of the matrix for the native core here.
+        self.merged: Any = None  # This is the `MergedBuffer` that holds the bytes, if one does.
+        self.merged_index = 0  # This is the matrix's position among that buffer's members.
+        self.tie: list[None] = []  # Matrices that stand for one weight on several devices share this object.
+        self._host_copy: Any = None
 
     @property
     def device(self) -> torch.device:
@@ -50,27 +50,30 @@ class PackedMatrix:
         return rows * size
 
     def packed(self) -> Tensor:
-        """The bytes in the stored layout."""
+        """Returns the bytes in the stored layout, taking them out of their merged buffer if they are in one."""
         if merged := self.merged:
             return merged.release(self)
         return self.data
 
-    def packed_for_others(self) -> Tensor:
-        """The same bytes under another storage. Sending a tensor to a process frees its storage's old memory."""
+    def shareable_bytes(self) -> Tensor:
+        """Returns the packed bytes under a separate storage object, for use outside the package.
+
+        Sending a tensor to another process frees its storage's old memory, which must not happen to the matrix's own.
+        """
         data = self.packed()
-        return self._borrowed if type(data) is Tensor and data.is_cpu and not data.is_shared() else data
+        return self._aliased_data if type(data) is Tensor and data.is_cpu and not data.is_shared() else data
 
     @functools.cached_property
-    def _borrowed(self) -> Tensor:
+    def _aliased_data(self) -> Tensor:
         return torch.from_numpy(self.data.numpy())
 
     def dequantized(self) -> Tensor:
-        """[rows, cols] in float32."""
+        """Returns the values as float32 [rows, cols]."""
         values = self.format.dequantize(self.packed(), self.cols)
         return values * self.scales["input_scale"] if self.scales else values
 
-    def holding(self, data: Tensor) -> "PackedMatrix":
-        """This matrix around another copy of its bytes."""
+    def with_data(self, data: Tensor) -> "PackedMatrix":
+        """Returns the same matrix backed by `data`, which is another copy of its bytes."""
         scales = {name: scale.to(data.device) for name, scale in self.scales.items()}
         moved = PackedMatrix(self.format, self.cols, data, scales)
         moved.tie = self.tie
@@ -79,23 +82,23 @@ class PackedMatrix:
     def to(self, device: torch.device) -> "PackedMatrix":
         if device == self.device:
             return self
-        # A head that comes back to its `cpu_embedding` shares those bytes again.
-        on_host = self if self.data.is_cpu else self._on_host and self._on_host()
+        # An output head that returns to the CPU shares its bytes with the tied `cpu_embedding` again.
+        on_host = self if self.data.is_cpu else self._host_copy and self._host_copy()
         if on_host and device.type == "cpu":
             return on_host
         with torch.inference_mode(False):
-            moved = self.holding(self.packed().to(device))
-        moved._on_host = on_host and weakref.ref(on_host)
+            moved = self.with_data(self.packed().to(device))
+        moved._host_copy = on_host and weakref.ref(on_host)
         return moved
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackedMatrix":
-        twin = self.holding(self.packed())
+        twin = self.with_data(self.packed())
         twin.tie = copy.deepcopy(self.tie, memo)
         return twin
 
 
 class HasMatrix:
-    """What a back end asks of a packed linear or embedding, beside `bias` and `dtype`."""
+    """Defines what a back end needs from a packed linear or embedding, besides `bias` and `dtype`."""
 
     @property
     def matrix(self) -> PackedMatrix:
@@ -126,11 +129,11 @@ class HasMatrix:
 
 @dataclass
 class Operand(HasMatrix):
-    """A matrix as one matmul or lookup sees it, whatever happens to its module meanwhile."""
+    """Holds the matrix and bias for one matmul or lookup, so that changes to the module meanwhile cannot affect it."""
 
     held: PackedMatrix
     bias: Tensor | None = None
-    dtype: torch.dtype = torch.float32  # Of a lookup's rows.
+    dtype: torch.dtype = torch.float32  # A lookup returns its rows in this dtype.
 
     def __post_init__(self) -> None:
         self.out_features = self.num_embeddings = self.held.rows

@@ -1,4 +1,4 @@
-"""The choice of each block's scale, in plain torch. csrc/kernels/quantize.h does the same natively."""
+"""Chooses each block's scale, in plain torch. csrc/kernels/quantize.h does the same natively."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,17 +6,20 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-_WEIGHTS_AT_ONCE = 1 << 15  # Each is tried with all candidates side by side.
+_WEIGHTS_AT_ONCE = 1 << 15  # The limit is low because each weight is rounded with all candidate scales at once.
 
 
 def inverse(x: Tensor) -> Tensor:
-    """1 / x, or 0 where that would overflow."""
+    """Returns 1 / x, or 0 where that would overflow."""
     return torch.where(x.abs() < 1e-36, 0, 1 / x)
 
 
 @dataclass(frozen=True)
 class Search:
-    """A block's largest weight maps to `peak` times each of `count` factors: `first`, `first + step`, ..."""
+    """Lists the candidate scales for a block.
+
+    Each maps the block's largest weight to `peak` times one of `count` factors: `first`, `first + step`, and so on.
+    """
 
     peak: float
     first: float
@@ -26,7 +29,7 @@ class Search:
     def fit(
         self, blocks: Tensor, importance: Tensor, nearest: Callable[[Tensor], Tensor], with_minimum: bool
     ) -> tuple[Tensor, Tensor]:
-        """The scales and minimums of least weighted error: each candidate rounding is refitted by least squares."""
+        """Returns the scales and minimums with the least weighted error, refitting each candidate by least squares."""
         parts = blocks.split(max(1, _WEIGHTS_AT_ONCE // blocks[0].numel()))
         scales, minimums = zip(*(self._fit(part, importance, nearest, with_minimum) for part in parts), strict=True)
         return torch.cat(scales), torch.cat(minimums)
@@ -44,10 +47,10 @@ class Search:
         def total(values: Tensor | float) -> Tensor:
             return (cost * values).sum(-1, keepdim=True)
 
-        # Without a minimum the fit passes through zero, which means of zero express.
+        # Without a minimum the fit must pass through zero, so the means are set to zero.
         per_cost = inverse(total(1.0)) * with_minimum
         sum_x = total(x)
-        # In float32, as the native gains are: 16-bit weights often land right between two codes.
+        # The gains are computed in float32, as in the native core: 16-bit weights often land exactly between two codes.
         factors = self.first + self.step * torch.arange(self.count, dtype=torch.float32, device="cpu")
         gains = (self.peak * factors).view(-1, 1, 1, 1).to(x.device)
         q = nearest(x * gains + with_minimum * (self.peak - gains) / 2)

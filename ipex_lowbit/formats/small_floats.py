@@ -1,20 +1,20 @@
-"""Unevenly spaced codes: NF4 and the small float types."""
+"""Formats with unevenly spaced values: NF4 and the small float types."""
 
 import torch
 
 from .blocks import BlockFormat
 from .search import Search
 
-# Dettmers et al., "QLoRA" (2023).
+# The NF4 code book is from Dettmers et al., "QLoRA" (2023).
 _NF4 = (
     *(-1.0, -0.6961928010, -0.5250730515, -0.3949174881, -0.2844413817, -0.1847734302, -0.0910500363, 0.0),
     *(0.0795802996, 0.1609302014, 0.2461123019, 0.3379152417, 0.4407098293, 0.5626170039, 0.7229568362, 1.0),
 )
-FP8_PEAK = 1.75  # The largest E4M3, 448, over 256. It keeps the scales well inside fp16's range.
+FP8_PEAK = 1.75  # This is the largest E4M3 value, 448, over 256. It keeps the scales well inside fp16's range.
 
 
 def _e2_magnitudes(mantissa_bits: int) -> list[float]:
-    """The non-negative floats with two exponent bits and a bias of 1."""
+    """Returns the non-negative floats that have two exponent bits and an exponent bias of 1."""
     steps = 2**mantissa_bits
     return [m / steps if e == 0 else (1 + m / steps) * 2 ** (e - 1) for e in range(4) for m in range(steps)]
 

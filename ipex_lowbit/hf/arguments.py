@@ -1,4 +1,4 @@
-"""The loaders' arguments. Of ipex-llm's, those that change nothing are accepted, and the rest are refused by name."""
+"""Handles the loaders' arguments. ipex-llm's are accepted if they change nothing, and otherwise refused by name."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
-_HARMLESS = ("lightweight_bmm", "enable_xetla", "disable_optimize_pre", "mixed_precision")
+_IGNORED = ("lightweight_bmm", "enable_xetla", "disable_optimize_pre", "mixed_precision")
 _REFUSED = {
     "speculative": "use generate(assistant_model=...) or generate(lookahead=N)",
     "imatrix": "use calibration=",
@@ -23,10 +23,10 @@ def drop_legacy_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
     for name, instead in _REFUSED.items():
         if arguments.get(name) not in (None, False, _NEUTRAL.get(name)):
             raise ValueError(f"ipex-llm's argument {name!r} is not supported: {instead}.")
-    return {name: value for name, value in arguments.items() if name not in _HARMLESS and name not in _REFUSED}
+    return {name: value for name, value in arguments.items() if name not in _IGNORED and name not in _REFUSED}
 
 
 def default_dtype(devices: Iterable[Any]) -> torch.dtype:
-    """The dtype of a low-bit model's activations."""
+    """Returns the default dtype of a low-bit model's activations on these devices."""
     on_gpu = any(str(device).startswith(("xpu", "cuda")) or isinstance(device, int) for device in devices)
     return torch.float16 if on_gpu else torch.float32

@@ -12,7 +12,7 @@ from ..formats import get_format
 from ..quantize.config import OPTIONS, LowBitConfig
 from ..quantize.packing import check_kv_cache
 from .arguments import HUB_ARGUMENTS, default_dtype, drop_legacy_arguments
-from .checkpoint import saved_config, whole_folder
+from .checkpoint import intact_folder, saved_config
 from .conversion import finish
 from .dry_run import dry_run
 from .folder import ModelFolder, open_folder
@@ -83,7 +83,7 @@ class _AutoClass:
 
     @classmethod
     def from_config(cls, config: Any, **kwargs: Any) -> Any:
-        """A stock model with fresh weights."""
+        """Returns a stock model with fresh weights."""
         return cls.stock.from_config(config, **kwargs)
 
     @classmethod
@@ -98,7 +98,7 @@ class _AutoClass:
 
     @classmethod
     def _load(cls, name: Any, args: tuple[Any, ...], kwargs: dict[str, Any], must_be_packed: bool) -> Any:
-        name, kwargs = whole_folder(name), drop_legacy_arguments(kwargs)
+        name, kwargs = intact_folder(name), drop_legacy_arguments(kwargs)
         calibration, options = kwargs.pop("calibration", None), take_options(kwargs)
         devices = _devices(kwargs.get("device_map"))
         for device in devices:
@@ -143,20 +143,20 @@ class _AutoClass:
 
     @classmethod
     def _load_checked(cls, folder: ModelFolder, args: tuple[Any, ...], kwargs: dict[str, Any], is_float: bool) -> Any:
-        """transformers' own load, once the files have passed every check that needs no weights."""
+        """Runs transformers' own load, once the files have passed every check that needs no weights."""
         if kwargs.get("generation_config") is None:
             folder.check_generation_config()
         headers = None if kwargs.get("use_safetensors") is False else folder.headers(kwargs.get("variant"))
-        suspicion = None
+        predicted_failure = None
         if folder.config_path and kwargs.get("config") is None:
-            suspicion = dry_run(cls.stock, folder, headers, kwargs, is_float)
+            predicted_failure = dry_run(cls.stock, folder, headers, kwargs, is_float)
         try:
             model, report = cls.stock.from_pretrained(folder.name, *args, **kwargs | {"output_loading_info": True})
         except Exception as error:
-            if suspicion and type(error) is suspicion[0]:
-                raise suspicion[1] from error
+            if predicted_failure and type(error) is predicted_failure[0]:
+                raise predicted_failure[1] from error
             raise
-        if is_float and report["missing_keys"]:  # For the files whose tensors could not be listed beforehand.
+        if is_float and report["missing_keys"]:  # This covers files whose tensors could not be listed beforehand.
             refuse_packed_tensors(folder.name, report["unexpected_keys"])
         return (model, report) if kwargs.get("output_loading_info") else model
 
@@ -186,7 +186,7 @@ def _is_gguf_path(name: Any) -> bool:
 
 
 def _model_in(loaded: Any) -> nn.Module:
-    """`output_loading_info` makes it a pair."""
+    """Returns the model from a load's result, which `output_loading_info` makes a pair."""
     return loaded[0] if isinstance(loaded, tuple) else loaded
 
 
@@ -196,12 +196,12 @@ class AutoModel(_AutoClass): ...
 class AutoModelForCausalLM(_AutoClass):
     @classmethod
     def from_gguf(cls, path: Any, **options: Any) -> tuple[Any, Any]:
-        """The model and the tokenizer of a GGUF file. `options` are those of `from_pretrained`."""
+        """Returns the model and the tokenizer of a GGUF file. `options` are those of `from_pretrained`."""
         from .gguf import arguments, model  # The gguf package is slow to import.
 
         others = drop_legacy_arguments(options)
         low_bit, source = take_options(others), model.GgufModel(arguments.find_gguf(None, path, others))
-        tokenizer = source.tokenizer()  # It comes first, so that a fault in it shows before the weights are read.
+        tokenizer = source.tokenizer()  # This comes first, so that a bad tokenizer fails before the weights are read.
         return arguments.load_packed(source, low_bit, others), tokenizer
 
 

@@ -40,8 +40,8 @@ def low_memory_init() -> Iterator[None]:
             os.environ[_HUB_KERNELS] = earlier
 
 
-def whole_folder(path: Any) -> Any:
-    """The earlier checkpoint, if a save to this folder was killed half way; otherwise `path` itself."""
+def intact_folder(path: Any) -> Any:
+    """Returns `path`, or the folder of the earlier checkpoint if a save to `path` was killed half way."""
     previous = os.path.join(path, PREVIOUS) if isinstance(path, str | os.PathLike) else ""
     return previous if os.path.isdir(previous) else path
 
@@ -71,7 +71,7 @@ def _key(module_name: str, leaf: str) -> str:
 
 
 def _is_empty(model: nn.Module) -> bool:
-    """transformers' own loader makes some tensors in spite of `low_memory_init`."""
+    """Returns whether the model is yet to be filled. transformers allocates some tensors despite `low_memory_init`."""
     return config_of(model) is None or any(each.is_meta for each in model.parameters())
 
 
@@ -79,7 +79,7 @@ def load_low_bit(model: Model, folder: str | os.PathLike[str]) -> Model:
     """Fills a model, best built under `low_memory_init`, from a folder that `save_low_bit` wrote, and optimizes it."""
     if not isinstance(model, nn.Module) or not _is_empty(model):
         raise ValueError("load_low_bit takes a freshly built torch.nn.Module, and then a folder.")
-    path = Path(whole_folder(folder))
+    path = Path(intact_folder(folder))
     model_config = read_config(path)
     if (foreign := foreign_quantization(model_config)) is not None:
         raise foreign_refusal(folder, foreign)
@@ -92,9 +92,9 @@ def load_low_bit(model: Model, folder: str | os.PathLike[str]) -> Model:
     if (path / "generation_config.json").exists() and hasattr(model, "generation_config"):
         generation_config = read_generation_config(path / "generation_config.json")
     files = _weight_files(path)
-    versions, headers = stored.versions(files), stored.read_headers(files, config)
+    file_versions, headers = stored.file_versions(files), stored.read_headers(files, config)
     stored.refuse_wrong_dtypes(config, headers)
-    # Each name that the checkpoint can fill, and the tensor that does.
+    # `sources` maps each name that the checkpoint can fill to the stored tensor that fills it.
     sources = {name: name for name in headers}
     for names in config.tied:
         sources = {**{name: held for held in names if held in headers for name in names}, **sources}
@@ -104,8 +104,8 @@ def load_low_bit(model: Model, folder: str | os.PathLike[str]) -> Model:
     misshapen = [
         (name, headers[key][1], expected[name]) for name, key in keys.items() if headers[key][1] != expected[name]
     ]
-    stored.refuse_misfits(expected.keys() - keys.keys(), misshapen)
-    stored.refuse_surplus(model, model_config, headers.keys() - keys.values())
+    stored.refuse_mismatches(expected.keys() - keys.keys(), misshapen)
+    stored.refuse_unexpected(model, model_config, headers.keys() - keys.values())
 
     tensors = {}
     for file in files:
@@ -114,7 +114,7 @@ def load_low_bit(model: Model, folder: str | os.PathLike[str]) -> Model:
             tensors.update(
                 {key: mapped.copy_out(opened.get_tensor(key)) for key in set(opened.keys()) & set(keys.values())}
             )
-    stored.refuse_if_replaced(files, versions)
+    stored.refuse_if_replaced(files, file_versions)
     packed = {_key(name, leaf) for group in groups for name in group.modules for leaf in group.shapes}
     floats = (tensors[keys[name]] for name, _ in model.named_parameters() if name in keys and name not in packed)
     dtype = next((tensor.dtype for tensor in floats if tensor.is_floating_point()), None)

@@ -19,7 +19,7 @@ from .limits import MAX_EXPERTS, MAX_HEADS, MAX_LABELS, MAX_LAYERS, MAX_POSITION
 MAX_BYTES, MAX_VALUES, MAX_DEPTH = 16 << 20, 1 << 19, 32
 MAX_INDEX_BYTES, MAX_INDEX_VALUES = 128 << 20, 1 << 20
 
-# The range of a number, by the name of its key at any depth. Some configs write "none" as 0 or -1.
+# These are the allowed ranges of numbers, by the name of their key at any depth. Some configs write "none" as 0 or -1.
 _RANGES = {
     r"num_hidden_layers|n_layers?": (0, MAX_LAYERS),
     r"num_attention_heads|n_heads?": (0, MAX_HEADS),
@@ -48,8 +48,8 @@ def _depth_exceeds(value: Any, limit: int) -> bool:
     return bool(level)
 
 
-def read_json(path: str | os.PathLike[str], allow_mark: bool = True) -> dict[str, Any]:
-    """The object in a JSON file. `allow_mark` is off for a file that transformers will read as well."""
+def read_json(path: str | os.PathLike[str], allow_bom: bool = True) -> dict[str, Any]:
+    """Returns the object in a JSON file. `allow_bom` must be off for a file that transformers will read as well."""
     path = Path(path)
     index = ".index." in path.name
     most_bytes, most_values = (MAX_INDEX_BYTES, MAX_INDEX_VALUES) if index else (MAX_BYTES, MAX_VALUES)
@@ -72,7 +72,7 @@ def read_json(path: str | os.PathLike[str], allow_mark: bool = True) -> dict[str
         raise CheckpointError(f"{path} is damaged: it is nested more than {MAX_DEPTH} levels deep.") from None
     except (OSError, ValueError) as error:
         raise CheckpointError(f"{path} is missing or damaged: {error}.") from error
-    if not allow_mark and data.startswith(codecs.BOM_UTF8):
+    if not allow_bom and data.startswith(codecs.BOM_UTF8):
         raise CheckpointError(
             f"{path} starts with a byte order mark (BOM), which transformers cannot read. Save it as UTF-8 without one."
         )
@@ -80,21 +80,21 @@ def read_json(path: str | os.PathLike[str], allow_mark: bool = True) -> dict[str
 
 
 def settings(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    """Each plain value in a config and its sub-configs, under its dotted name. A list's items share its name."""
+    """Yields each plain value in a config and its sub-configs with its dotted name. A list's items share its name."""
     if isinstance(value, list):
         for item in value:
             yield from settings(item, name)
     elif not isinstance(value, dict):
         yield name, value
     elif value.keys() == {"__float__"} and value["__float__"] in ("NaN", "Infinity", "-Infinity"):
-        yield name, float(value["__float__"])  # This is how transformers writes them.
+        yield name, float(value["__float__"])  # transformers writes non-finite floats in this form.
     elif not name.endswith((*_NAMES_TO_IDS, "id2label", "quantization_config")):
         for key, item in value.items():
             yield from settings(item, f"{name}.{key}"[-200:] if name else key[-200:])
 
 
 def check_config(config: dict[str, Any], path: object) -> None:
-    """Refuses values that no model has. Those that the tensors must confirm are left to the loader."""
+    """Refuses values that no model has. The loader checks the values that must agree with the tensors."""
 
     def refusal(name: str, value: Any, cause: str) -> CheckpointError:
         return CheckpointError(f"{path}: {name} is {reprlib.repr(value)}, which {cause}.")
@@ -115,15 +115,18 @@ def check_config(config: dict[str, Any], path: object) -> None:
 
 
 def read_config(folder: str | os.PathLike[str]) -> dict[str, Any]:
-    """A folder's config.json, checked. It need not describe a transformers model."""
+    """Returns a folder's config.json, validated. It need not describe a transformers model."""
     config = read_json(path := Path(folder, "config.json"))
     check_config(config, path)
     return config
 
 
-def read_generation_config(path: Path, allow_mark: bool = True) -> GenerationConfig:
-    """transformers would pass over a file that it cannot parse, and so lose the tokens that end an answer."""
-    content = read_json(path, allow_mark)
+def read_generation_config(path: Path, allow_bom: bool = True) -> GenerationConfig:
+    """Reads and validates a generation config.
+
+    transformers would ignore a file that it cannot parse, and so lose the tokens that end an answer.
+    """
+    content = read_json(path, allow_bom)
     for name, value in settings(content):
         if value != value or (name.endswith("_token_id") and value is not None and type(value) is not int):
             raise CheckpointError(f"{path}: {name} is {reprlib.repr(value)}, which is not a valid value.")
@@ -133,9 +136,9 @@ def read_generation_config(path: Path, allow_mark: bool = True) -> GenerationCon
         raise CheckpointError(f"{path} is damaged: {error}") from error
 
 
-def read_index(path: Path, allow_mark: bool = True) -> list[Path]:
-    """The files that the index of a sharded checkpoint names."""
-    weight_map = read_json(path, allow_mark).get("weight_map")
+def read_index(path: Path, allow_bom: bool = True) -> list[Path]:
+    """Returns the files that the index of a sharded checkpoint names."""
+    weight_map = read_json(path, allow_bom).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map or not all(type(each) is str for each in weight_map.values()):
         raise CheckpointError(f"{path} is damaged: its weight_map does not map tensors to the names of files.")
     names = sorted(set(weight_map.values()))

@@ -17,15 +17,16 @@ from .config_file import settings
 from .folder import Headers, ModelFolder
 from .foreign import refuse_integer_matrix, refuse_packed_tensors
 
-MAX_TABLE_BYTES = 1 << 30  # Of buffers such as masks and position tables, in a model whose weights are smaller.
-MAX_NEW_WEIGHTS = 1 << 26  # Beyond twice the checkpoint's. A new head needs some.
-_NOT_OF_THE_SHAPE = ("dtype", "torch_dtype", "quantization_config")
+# Buffers such as masks and position tables may take this much, or as much as the weights if that is more.
+MAX_BUFFER_BYTES = 1 << 30
+MAX_NEW_WEIGHTS = 1 << 26  # A model may have this many weights beyond twice the checkpoint's, as for a new head.
+_IGNORED_ARGUMENTS = ("dtype", "torch_dtype", "quantization_config")
 _LAYER_COUNT = re.compile(r"(layers|n_layer|depth)$")
 _SIZE = re.compile(r"heads?$|size$|dim$|layers?$|n_embd$|d_model$|positions?(_embeddings)?$")
 
 
 class _TensorBudget(TorchFunctionMode):
-    """Ends a constructor that makes far more tensors than the checkpoint holds, whichever key has told it to."""
+    """Stops a constructor that makes far more tensors than the checkpoint holds, whichever config key causes it."""
 
     def __init__(self, folder: ModelFolder, headers: Headers | None) -> None:
         super().__init__()
@@ -42,14 +43,16 @@ class _TensorBudget(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def _blame(folder: ModelFolder, is_suspect: Callable[[str, Any], bool]) -> str:
+def _cite_settings(folder: ModelFolder, is_suspect: Callable[[str, Any], bool]) -> str:
     found = [f"{name} is {reprlib.repr(value)}" for name, value in settings(folder.config) if is_suspect(name, value)]
     return f" In config.json, {', '.join(list(dict.fromkeys(found))[:4])}." if found else ""
 
 
-def _blame_sizes(folder: ModelFolder, sizes: Iterable[int]) -> str:
+def _cite_sizes(folder: ModelFolder, sizes: Iterable[int]) -> str:
     sizes = set(sizes) - {0, 1}
-    return _blame(folder, lambda name, value: type(value) is int and value in sizes and not name.endswith("_id"))
+    return _cite_settings(
+        folder, lambda name, value: type(value) is int and value in sizes and not name.endswith("_id")
+    )
 
 
 def _unbuildable(folder: ModelFolder, error: Exception) -> CheckpointError:
@@ -58,9 +61,8 @@ def _unbuildable(folder: ModelFolder, error: Exception) -> CheckpointError:
         return bool(odd_size) or (isinstance(value, str) and repr(value) in str(error))
 
     cause = f"{type(error).__name__}: {' '.join(str(error).split())[:600]}"
-    return CheckpointError(
-        f"{folder.config_path} describes no model that can be built as asked.{_blame(folder, is_suspect)} {cause}"
-    )
+    cited = _cite_settings(folder, is_suspect)
+    return CheckpointError(f"{folder.config_path} describes no model that can be built as asked.{cited} {cause}")
 
 
 def _build(auto_class: Any, folder: ModelFolder, headers: Headers | None, arguments: dict[str, Any]) -> Any:
@@ -73,7 +75,7 @@ def _build(auto_class: Any, folder: ModelFolder, headers: Headers | None, argume
 
 
 def _check_attention(folder: ModelFolder, model: Any) -> None:
-    """These mistakes would show only once the model runs."""
+    """Refuses bad layer types and window lengths, which would otherwise fail only once the model runs."""
     if not type(model).__module__.startswith("transformers."):
         return
     config = vars(model.config.get_text_config(decoder=True))
@@ -86,20 +88,20 @@ def _check_attention(folder: ModelFolder, model: Any) -> None:
             raise CheckpointError(f"{folder.config_path}: {key} is {reprlib.repr(length)}, which is not a length.")
 
 
-def _check_tables(folder: ModelFolder, model: nn.Module, headers: Headers | None) -> None:
-    tables = dict(model.named_buffers())
+def _check_buffers(folder: ModelFolder, model: nn.Module, headers: Headers | None) -> None:
+    buffers = dict(model.named_buffers())
     stored = sum(math.prod(shape) for _, shape in (headers or {}).values())
     weights = sum(each.nbytes for each in model.parameters()) if headers is None else 4 * stored
-    if (size := sum(each.nbytes for each in tables.values())) > max(MAX_TABLE_BYTES, weights):
-        name = max(tables, key=lambda each: tables[each].nbytes)
+    if (size := sum(each.nbytes for each in buffers.values())) > max(MAX_BUFFER_BYTES, weights):
+        name = max(buffers, key=lambda each: buffers[each].nbytes)
         raise CheckpointError(
             f"{folder.config_path} asks for {size / 1e9:,.1f} GB of tables, such as {name} of shape "
-            f"{tuple(tables[name].shape)}.{_blame_sizes(folder, tables[name].shape)}"
+            f"{tuple(buffers[name].shape)}.{_cite_sizes(folder, buffers[name].shape)}"
         )
 
 
 def _check_layers(folder: ModelFolder, model: Any, stored: Iterable[str]) -> None:
-    """transformers would fill the layers that a checkpoint lacks with random numbers."""
+    """Refuses a checkpoint that lacks layers, which transformers would fill with random numbers."""
     held = {key[: found.end()] for key in stored for found in re.finditer(r"\.\d+\.", key)}
     owners = {key[: found.end()] for key, _ in model.named_parameters() for found in re.finditer(r"\.\d+\.", key)}
     counts = [value for name, value in settings(folder.config) if _LAYER_COUNT.search(name)]
@@ -108,12 +110,12 @@ def _check_layers(folder: ModelFolder, model: Any, stored: Iterable[str]) -> Non
             last = f"{name}.{len(layers) - 1}."
             if f"{name}.0." in held and last in owners and last not in held:
                 raise CheckpointError(
-                    f"The checkpoint is missing the tensors of {last[:-1]}.{_blame_sizes(folder, [len(layers)])}"
+                    f"The checkpoint is missing the tensors of {last[:-1]}.{_cite_sizes(folder, [len(layers)])}"
                 )
 
 
-def _by_own_name(model: Any, headers: Headers) -> Headers:
-    """A checkpoint opens with or without a head around its base model."""
+def _with_model_names(model: Any, headers: Headers) -> Headers:
+    """Adds the model's own names to the headers, so that a checkpoint loads with or without a task head."""
     prefix = f"{model.base_model_prefix}."
     if model.base_model is model:
         return {key.removeprefix(prefix): value for key, value in headers.items()} | headers
@@ -121,44 +123,46 @@ def _by_own_name(model: Any, headers: Headers) -> Headers:
 
 
 def _compare_weights(folder: ModelFolder, model: Any, headers: Headers, arguments: dict[str, Any]) -> str | None:
-    """Raises for what is surely wrong, and describes a shape that transformers may yet know how to convert."""
-    stored, parameters = _by_own_name(model, headers), dict(model.named_parameters())
+    """Raises for weights that are surely wrong. Describes a shape mismatch that transformers may yet convert."""
+    stored, parameters = _with_model_names(model, headers), dict(model.named_parameters())
     own = {key.rpartition(".")[2] for key in model.state_dict()}
     refuse_packed_tensors(folder.name, (key for key in headers if key.rpartition(".")[2] not in own))
-    misfit = None
+    mismatch = None
     for key, parameter in parameters.items():
         if key in stored:
             dtype, shape = stored[key]
             if parameter.ndim > 1 and parameter.is_floating_point():
                 refuse_integer_matrix(folder.name, key, dtype)
-            if shape != parameter.shape and misfit is None:
-                misfit = f"The checkpoint's tensor {key} has shape {shape}, but the model needs "
-                misfit += f"{tuple(parameter.shape)}.{_blame_sizes(folder, set(parameter.shape) - set(shape))}"
+            if shape != parameter.shape and mismatch is None:
+                mismatch = f"The checkpoint's tensor {key} has shape {shape}, but the model needs "
+                mismatch += f"{tuple(parameter.shape)}.{_cite_sizes(folder, set(parameter.shape) - set(shape))}"
     resized = any(type(value) is not bool and hasattr(model.config, name) for name, value in arguments.items())
     if resized or arguments.get("ignore_mismatched_sizes"):
-        return None  # The caller has asked for another model than the file's, and transformers is to judge that.
+        return None  # The caller has asked for a different model from the file's, so transformers decides.
     _check_layers(folder, model, stored)
     held = sum(math.prod(shape) for _, shape in headers.values())
     if (needed := sum(each.numel() for each in parameters.values())) > 2 * held + MAX_NEW_WEIGHTS:
         largest = max(parameters.values(), key=torch.numel)
         raise CheckpointError(
-            misfit
+            mismatch
             or f"{folder.config_path} describes {needed:,} weights, and the checkpoint holds {held:,}."
-            f"{_blame_sizes(folder, [max(largest.shape)])}"
+            f"{_cite_sizes(folder, [max(largest.shape)])}"
         )
-    return misfit
+    return mismatch
 
 
 def dry_run(
     auto_class: Any, folder: ModelFolder, headers: Headers | None, arguments: dict[str, Any], is_float: bool
 ) -> tuple[type[Exception], CheckpointError] | None:
-    """Raises for what is surely wrong. For what only seems so, it returns the exception that the real load would
-    then raise, and the refusal to give in its place: a model that transformers can load is never turned away here.
+    """Raises if the checkpoint is surely wrong, and returns None if nothing seems wrong.
+
+    If it only seems wrong, this returns the exception type that the real load would then raise, and the error to raise
+    in its place. So a model that transformers can load is never refused here.
     """
     is_known = folder.config.get("model_type") in transformers.CONFIG_MAPPING
     if folder.config.get("auto_map") and (arguments.get("trust_remote_code") or not is_known):
         return None  # A checkpoint's own code runs once, at the revision that the caller has named.
-    arguments = {name: value for name, value in arguments.items() if name not in _NOT_OF_THE_SHAPE}
+    arguments = {name: value for name, value in arguments.items() if name not in _IGNORED_ARGUMENTS}
     try:
         model = _build(auto_class, folder, headers, arguments)
     except CheckpointError:
@@ -168,6 +172,6 @@ def dry_run(
     except Exception as error:
         return type(error), _unbuildable(folder, error)
     _check_attention(folder, model)
-    _check_tables(folder, model, headers)
-    misfit = _compare_weights(folder, model, headers, arguments) if is_float and headers is not None else None
-    return (RuntimeError, CheckpointError(misfit)) if misfit else None
+    _check_buffers(folder, model, headers)
+    mismatch = _compare_weights(folder, model, headers, arguments) if is_float and headers is not None else None
+    return (RuntimeError, CheckpointError(mismatch)) if mismatch else None

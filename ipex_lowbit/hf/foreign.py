@@ -9,8 +9,8 @@ from transformers.quantizers import AutoHfQuantizer
 from ..errors import CheckpointError
 from ..quantize.config import METHOD
 
-_WAY_OUT = "Start from the original float model: from_pretrained(original, load_in_low_bit=...)."
-# The last part of a tensor's name that only a quantizing tool writes, and the tools that do.
+_ADVICE = "Start from the original float model: from_pretrained(original, load_in_low_bit=...)."
+# This maps the last part of a tensor's name to the quantizing tools that write it. No float model has these names.
 _PACKED_NAMES = {
     **dict.fromkeys(("qweight", "qzeros"), "GPTQ or AWQ"),
     **dict.fromkeys(("weight_packed", "weight_scale"), "compressed-tensors or FP8"),
@@ -25,7 +25,7 @@ _PACKED_NAMES = {
 
 
 def foreign_quantization(config: Mapping[str, Any]) -> dict[str, Any] | None:
-    """What a config, or a sub-config of it, says of a quantization that is not ours."""
+    """Returns another tool's quantization settings from a config or one of its sub-configs, or None."""
     for part in (config, *(each for each in config.values() if isinstance(each, dict))):
         if isinstance(found := part.get("quantization_config"), dict) and found.get("quant_method") != METHOD:
             return found
@@ -43,17 +43,20 @@ def foreign_refusal(name: object, quantization: dict[str, Any]) -> CheckpointErr
     older_bitsandbytes = quantization.get("load_in_4bit") or quantization.get("load_in_8bit")
     method = quantization.get("quant_method") or ("bitsandbytes" if older_bitsandbytes else None)
     method = getattr(method, "value", method) or "a method that its quantization_config does not name"
-    return CheckpointError(f"{name} is quantized with {method!s:.60}, which ipex-lowbit does not read. {_WAY_OUT}")
+    return CheckpointError(f"{name} is quantized with {method!s:.60}, which ipex-lowbit does not read. {_ADVICE}")
 
 
-def refuse_packed_tensors(name: object, surplus: Iterable[str]) -> None:
-    """`surplus` names the tensors that the model has no place for."""
-    for key in sorted(surplus):
+def refuse_packed_tensors(name: object, unexpected: Iterable[str]) -> None:
+    """Refuses tensors that another tool has packed. `unexpected` names those that the model has no place for."""
+    for key in sorted(unexpected):
         if tool := _PACKED_NAMES.get(key.rpartition(".")[2]):
-            raise CheckpointError(f"{name} holds packed tensors from {tool}, such as {key}. {_WAY_OUT}")
+            raise CheckpointError(f"{name} holds packed tensors from {tool}, such as {key}. {_ADVICE}")
 
 
 def refuse_integer_matrix(name: object, key: str, dtype: str) -> None:
-    """For a tensor that the model holds as floats. `dtype` is safetensors' name for what the checkpoint holds."""
+    """Refuses integers for a tensor that the model holds as floats.
+
+    `dtype` is safetensors' name for the stored type.
+    """
     if dtype.startswith(("I", "U")):
-        raise CheckpointError(f"{name} is quantized already: its tensor {key} is {dtype}. {_WAY_OUT}")
+        raise CheckpointError(f"{name} is quantized already: its tensor {key} is {dtype}. {_ADVICE}")

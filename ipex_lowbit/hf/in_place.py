@@ -18,11 +18,11 @@ from .quantizer import register_with
 
 
 def convert_in_place(
-    model: nn.Module, config: LowBitConfig, calibration: Iterable[Any] | None = None, only_cache: bool = False
+    model: nn.Module, config: LowBitConfig, calibration: Iterable[Any] | None = None, only_kv_cache: bool = False
 ) -> None:
-    """With `only_cache`, a model that is converted already keeps its weight format."""
+    """Quantizes and fuses the model. With `only_kv_cache`, one that is converted already keeps its weight format."""
     if earlier := config_of(model):
-        config = _continuing(earlier, config, only_cache)
+        config = _merge_configs(earlier, config, only_kv_cache)
     elif (other := getattr(model, "quantization_method", None)) is not None and not _is_float_gguf(model):
         raise ValueError(
             f"The model is quantized with {getattr(other, 'value', other)} already. Start from float weights."
@@ -32,7 +32,7 @@ def convert_in_place(
     for name, _ in packed_weights(model):
         if any(matches(pattern, name) for pattern in config.modules_to_not_convert):
             raise ValueError(f"{name} is packed already, and cannot stay float. Start from the float model.")
-    targets = [target for target in select(model, config).targets if _is_pending(target)]
+    targets = [target for target in select(model, config).targets if _needs_packing(target)]
     if targets and config.static_activations and calibration is None:
         raise ValueError("static_activations needs calibration data to take its scales from.")
     calibrated = Calibration() if calibration is None else calibrate(model, targets, config, calibration)
@@ -41,7 +41,7 @@ def convert_in_place(
         module = target.distinct[0]
         packed.append(pack(target, *calibrated.prepare(module, as_matrix(module, module.weight))))
 
-    # Nothing below can be refused.
+    # Every check has passed by here, so a refusal never leaves the model half converted.
     for embedding in token_embeddings(model):
         keep_on_host(embedding, False)
     for target, weight in zip(targets, packed, strict=True):
@@ -53,13 +53,13 @@ def convert_in_place(
 
 
 def _is_float_gguf(model: Any) -> bool:
-    """transformers decodes a GGUF file to floats, and still calls the model quantized."""
+    """Returns whether the model is a GGUF file decoded to floats, which transformers still calls quantized."""
     return model.quantization_method == "gguf" and all(each.is_floating_point() for each in model.parameters())
 
 
-def _continuing(earlier: LowBitConfig, config: LowBitConfig, only_cache: bool) -> LowBitConfig:
-    """The options of a second call: what it leaves out stays as it was."""
-    keep_format = only_cache or config.low_bit is None
+def _merge_configs(earlier: LowBitConfig, config: LowBitConfig, only_kv_cache: bool) -> LowBitConfig:
+    """Returns the options for a second conversion of a model. Those that it leaves out keep their earlier values."""
+    keep_format = only_kv_cache or config.low_bit is None
     if not keep_format and earlier.low_bit not in (None, config.low_bit):
         raise ValueError(
             f"The model is {earlier.low_bit} already and cannot become {config.low_bit}: rounding twice loses "
@@ -72,11 +72,11 @@ def _continuing(earlier: LowBitConfig, config: LowBitConfig, only_cache: bool) -
         low_bit=earlier.low_bit if keep_format else config.low_bit,
         modules_to_not_convert=dict.fromkeys(earlier.modules_to_not_convert + config.modules_to_not_convert),
         overrides=earlier.overrides | config.overrides,
-        **given if only_cache else given | {"optimize_llm": config.optimize_llm},
+        **given if only_kv_cache else given | {"optimize_llm": config.optimize_llm},
     )
 
 
-def _is_pending(target: Target) -> bool:
+def _needs_packing(target: Target) -> bool:
     weight = packed_weight(target.distinct[0])
     if weight is not None and weight.matrix.format is not target.format:
         raise ValueError(f"{target.name} is {weight.matrix.format} already and cannot become {target.format.name}.")

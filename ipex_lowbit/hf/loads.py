@@ -19,8 +19,8 @@ from .foreign import refuse_packed_tensors
 from .mapped import MappedFiles
 
 
-class Packing(internals.ConversionOps):
-    """One load of float weights. The modules stay stock until every tensor is in."""
+class FloatLoad(internals.ConversionOps):
+    """Packs float weights as transformers loads them. The modules stay stock until every tensor is loaded."""
 
     def __init__(self, model: nn.Module, config: LowBitConfig, files: MappedFiles, dtype: torch.dtype) -> None:
         check_patterns(model, config)
@@ -44,28 +44,31 @@ class Packing(internals.ConversionOps):
                     key: self._pack(key, tensor) if key in self.by_key else tensor for key, tensor in tensors.items()
                 }
         except (ValueError, MemoryError) as error:
-            self.error = error  # transformers would bury it in a report.
+            self.error = error  # transformers would bury the error in a report, so `loaded` raises it.
         return {}
 
     def _pack(self, key: str, tensor: Tensor) -> Tensor:
         target = self.by_key[key]
         if tensor.shape != self.shapes[key]:
-            del self.by_key[key]  # transformers refuses it, or starts afresh under `ignore_mismatched_sizes`.
+            del self.by_key[key]  # transformers refuses it, or reinitialises it under `ignore_mismatched_sizes`.
             return tensor
         packed = pack(target, as_matrix(target.modules[key.removesuffix(".weight")], tensor))
         self.files.release(tensor)
         return packed
 
-    def loaded(self, missing: set[str], misshapen: list[tuple[str, Any, Any]], surplus: set[str]) -> None:
+    def loaded(self, missing: set[str], misshapen: list[tuple[str, Any, Any]], unexpected: set[str]) -> None:
         if self.error:
             raise self.error
         if missing:
-            refuse_packed_tensors("The checkpoint", surplus)
+            refuse_packed_tensors("The checkpoint", unexpected)
         for target in self.targets:
             self._install(target)
 
     def _install(self, target: Target) -> None:
-        """What the checkpoint lacks, such as a new classifier, stays float for transformers to initialise."""
+        """Installs a target's packed matrix in its modules.
+
+        A weight that the checkpoint lacks, such as a new classifier's, stays float for transformers to initialise.
+        """
         loaded = [module for module in target.distinct if not module.weight.is_floating_point()]
         if not loaded:
             return
@@ -77,12 +80,12 @@ class Packing(internals.ConversionOps):
             install_matrix(modules, matrix, self.dtype_of(f"{target.name}.weight"))
 
 
-class Opening:
-    """One load of packed weights. Until every tensor is in, the modules stay stock around bare bytes."""
+class PackedLoad:
+    """Loads packed weights. Until every tensor is loaded, the modules stay stock and hold the raw bytes."""
 
     def __init__(self, model: Any, config: LowBitConfig, files: list[str], dtype: torch.dtype) -> None:
         self.model, self.files, self.dtype_of = model, files, internals.planned_dtypes(model, dtype)
-        self.versions = stored.versions(files)
+        self.file_versions = stored.file_versions(files)
         stored.refuse_wrong_dtypes(config, stored.read_headers(files, config))
         self.groups = stored.packed_groups(model, config)
         for group in self.groups:
@@ -92,11 +95,11 @@ class Opening:
                 for name, shape in scales:
                     module.register_buffer(name, torch.empty(shape, dtype=torch.float32, device="meta"))
 
-    def loaded(self, missing: set[str], misshapen: list[tuple[str, Any, Any]], surplus: set[str]) -> None:
-        stored.refuse_if_replaced(self.files, self.versions)
-        stored.refuse_misfits(self._really_missing(missing), misshapen)
-        if surplus and (path := Path(self.files[0]).with_name("config.json")).exists():
-            stored.refuse_surplus(self.model, read_json(path), surplus)
+    def loaded(self, missing: set[str], misshapen: list[tuple[str, Any, Any]], unexpected: set[str]) -> None:
+        stored.refuse_if_replaced(self.files, self.file_versions)
+        stored.refuse_mismatches(self._really_missing(missing), misshapen)
+        if unexpected and (path := Path(self.files[0]).with_name("config.json")).exists():
+            stored.refuse_unexpected(self.model, read_json(path), unexpected)
         declared = {name for pair in internals.declared_ties(self.model) for name in pair}
         for group in self.groups:
             name = next(name for name in group.modules if f"{name}.weight" not in missing)
@@ -113,7 +116,7 @@ class Opening:
         return name in (self.model.config.architectures or [name])
 
     def _really_missing(self, missing: set[str]) -> set[str]:
-        """Less what a tie will fill, and a head that the checkpoint's own architecture does not have."""
+        """Returns the missing names, except those that a tie will fill and those of a head that was never saved."""
         model, filled = self.model, set[str]()
         ties = list(internals.declared_ties(model))
         packed = [{f"{name}.weight" for name in group.modules} for group in self.groups]

@@ -1,4 +1,4 @@
-"""Gives back the pages of a checkpoint as its tensors are consumed, so that loading never holds both forms whole."""
+"""Releases a checkpoint's mapped pages as its tensors are consumed, so that loading never holds both forms whole."""
 
 import os
 from collections.abc import Iterable
@@ -28,12 +28,15 @@ class MappedFiles:
         return any(tensor.data_ptr() in each and tensor.data_ptr() + tensor.nbytes - 1 in each for each in self._ranges)
 
     def release(self, tensor: Tensor) -> None:
-        """For a tensor that the loader made. Dropped pages of a file come back if read; any others would be lost."""
+        """Drops a loaded tensor's pages if they map a checkpoint file.
+
+        A file's pages come back if they are read again, but any other pages would be lost.
+        """
         if tensor.is_cpu and tensor.is_contiguous() and self._holds(tensor):
             advise(tensor.data_ptr(), tensor.nbytes, "MADV_DONTNEED")
 
     def copy_out(self, tensor: Tensor) -> Tensor:
-        """A tensor in memory of its own: a view would pin its file, and crash the process if that were cut short."""
+        """Copies a tensor out of its mapped file. A view would pin the file, and crash the process if that shrank."""
         if not tensor.is_cpu or (Path("/proc/self/maps").exists() and not self._holds(tensor)):
             return tensor
         copy = empty_weight(tuple(tensor.shape), tensor.dtype).copy_(tensor.detach())

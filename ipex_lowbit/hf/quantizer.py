@@ -14,7 +14,7 @@ from ..quantize.packing import check_kv_cache
 from . import stored
 from .conversion import finish
 from .export import make_stock
-from .loads import Opening, Packing
+from .loads import FloatLoad, PackedLoad
 from .mapped import MappedFiles
 from .saving import record_contents, stored_state
 
@@ -22,7 +22,7 @@ from .saving import record_contents, stored_state
 @internals.register_quantizer(METHOD)
 class LowBitQuantizer(internals.HfQuantizer):
     quantization_config: LowBitConfig
-    _packing: Packing | None = None
+    _float_load: FloatLoad | None = None
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
         if isinstance(device_map, dict) and "disk" in device_map.values():
@@ -30,18 +30,18 @@ class LowBitQuantizer(internals.HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **kwargs: Any) -> None:
         stored.refuse_ipex_llm(vars(model.config))
-        config = self.quantization_config = self.quantization_config.replace()  # The caller's stays as it is.
+        config = self.quantization_config = self.quantization_config.replace()  # The caller's config must not change.
         check_kv_cache(model, config)
         internals.complete_init(model)
         files, dtype = MappedFiles(checkpoint_files or ()), model.config.dtype
-        load: Opening | Packing
+        load: PackedLoad | FloatLoad
         if self.pre_quantized:
-            load = Opening(model, config, list(checkpoint_files or ()), dtype)
+            load = PackedLoad(model, config, list(checkpoint_files or ()), dtype)
         else:
-            load = self._packing = Packing(model, config, files, dtype)
+            load = self._float_load = FloatLoad(model, config, files, dtype)
 
         def loaded(*report: Any) -> None:
-            self._packing = None
+            self._float_load = None
             _copy_out(model, files)
             load.loaded(*report)
             for _, weight in packed_weights(model):
@@ -51,14 +51,14 @@ class LowBitQuantizer(internals.HfQuantizer):
         internals.initialise_within(model, dropping_writes)
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
-        return self._packing is not None and param_name in self._packing.by_key
+        return self._float_load is not None and param_name in self._float_load.by_key
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
-        target = self._packing.by_key.get(param_name) if self._packing else None
+        target = self._float_load.by_key.get(param_name) if self._float_load else None
         return target.format.bits_per_weight / 8 if target else param.element_size()
 
-    def get_quantize_ops(self) -> Packing | None:
-        return self._packing
+    def get_quantize_ops(self) -> FloatLoad | None:
+        return self._float_load
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         internals.run_cpu_layers_on_cpu(model)
@@ -69,16 +69,16 @@ class LowBitQuantizer(internals.HfQuantizer):
         return make_stock(model, dtype or model.dtype)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
-        """For code that calls the class's `save_pretrained` in place of the model's own."""
+        """Returns the tensors and metadata to save, when the class's `save_pretrained` is called, not the model's."""
         record_contents(model, self.quantization_config)
-        return stored_state(model, self.quantization_config), stored.format_marks(self.quantization_config)
+        return stored_state(model, self.quantization_config), stored.format_checksum(self.quantization_config)
 
     def is_serializable(self) -> bool:
         return True
 
     @property
     def is_trainable(self) -> bool:
-        return True  # Through adapters.
+        return True  # The model trains through adapters.
 
 
 def _copy_out(model: nn.Module, files: MappedFiles) -> None:

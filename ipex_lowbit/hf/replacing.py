@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-PREVIOUS = ".ipex_lowbit_previous"  # Holds the last whole checkpoint while a save replaces its files.
+PREVIOUS = ".ipex_lowbit_previous"  # This folder holds the last whole checkpoint while a save replaces its files.
 _LOCK = ".ipex_lowbit_lock"
 _STAGING = ".ipex_lowbit_saving"
 _WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
@@ -53,7 +53,7 @@ def _retire_previous(folder: Path, restore: bool) -> None:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """Saves into one folder take turns, whatever their thread or process. The system unlocks for one that dies."""
+    """Makes saves into one folder take turns, across threads and processes. The OS frees a dead process's lock."""
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / _LOCK):
         try:
@@ -67,8 +67,8 @@ def _locked(folder: Path) -> Iterator[None]:
 def replacing(folder: str | os.PathLike[str]) -> Iterator[Path]:
     """Yields an empty folder to write to, and then moves its files into `folder`.
 
-    Several files cannot be swapped in one step. While they are, links to the old ones wait in PREVIOUS, which
-    appears and goes in one rename each. An exception puts them back; after a kill, loading finds them there.
+    Several files cannot be swapped in one step. During the swap, links to the old files are kept in PREVIOUS, which is
+    created and removed by one rename each. An exception restores the old files; after a kill, loading finds them there.
     """
     folder = Path(folder)
     if folder.exists() and not folder.is_dir():

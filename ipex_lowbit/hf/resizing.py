@@ -13,7 +13,7 @@ from ..nn.packed import packed_weight
 
 
 def _with_old_rows(old: PackedMatrix, values: torch.Tensor) -> PackedMatrix:
-    """Packs `values`, whose first rows are those of `old`. They keep their codes, which rounding could move."""
+    """Packs `values`, whose first rows are those of `old`. Those keep their codes, which rounding could change."""
     format, cols, kept = old.format, old.cols, min(old.rows, len(values))
     whole, partial = divmod(kept, PANEL)
     panels = format.panels(old.packed(), cols)
@@ -28,7 +28,7 @@ def _with_old_rows(old: PackedMatrix, values: torch.Tensor) -> PackedMatrix:
 
 
 def resize_token_embeddings(model: Any, *args: Any, **kwargs: Any) -> Any:
-    """transformers resizes float copies, in float32 so that they lose nothing, and those are packed again."""
+    """Lets transformers resize float32 copies of the weights, which lose nothing, and packs the results again."""
     getters = (model.get_input_embeddings, model.get_output_embeddings)
     weights = [None if (module := get()) is None else packed_weight(module) for get in getters]
     floats = {id(each): nn.Parameter(each.float().clone(), False) for each in weights if each is not None}

@@ -16,11 +16,11 @@ from ..fusion.layer import has_fused_decoder
 from ..nn.convert import as_matrix, has_matrix
 from ..nn.packed import PackedModule, matrix_shape, packed_weight, packed_weights
 from ..nn.readonly import ReadOnly
-from ..nn.state import ENTRY_NAMES, holds_bytes, matrix_in
+from ..nn.state import ENTRY_NAMES, holds_bytes, matrix_from_entries
 from ..nn.weight import PackedWeight
 from ..quantize.config import LowBitConfig
 from .replacing import replacing
-from .stored import format_marks
+from .stored import format_checksum
 
 
 def record_contents(model: nn.Module, config: LowBitConfig) -> None:
@@ -43,15 +43,15 @@ def record_contents(model: nn.Module, config: LowBitConfig) -> None:
 
 
 def _stored_weight(module: Any, given: dict[str, Tensor]) -> dict[str, Tensor]:
-    """A module's entries of a state dict, in the form that the module has now."""
+    """Returns a module's state dict entries as packed bytes or as floats, whichever the module holds now."""
     if "weight" not in given or given["weight"].is_meta:
         raise ValueError("it is missing or offloaded")
     weight = packed_weight(module)
     if holds_bytes(given, module.weight):
-        matrix = matrix_in(given, matrix_shape(module), None if weight is None else weight.matrix)
+        matrix = matrix_from_entries(given, matrix_shape(module), None if weight is None else weight.matrix)
     elif weight is None:
         return given
-    elif weight.holds(given["weight"]):
+    elif weight.has_values(given["weight"]):
         matrix = weight.matrix
     else:
         raise ValueError("it holds other values than the model. Load it into the model first")
@@ -61,7 +61,7 @@ def _stored_weight(module: Any, given: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def stored_state(model: nn.Module, config: LowBitConfig, state: dict[str, Any] | None = None) -> dict[str, Tensor]:
-    """The tensors of format 1, in host memory. Tied ones are one again where devices had parted them."""
+    """Returns the tensors to save (format version 1) in host memory. Ties that devices had split are joined again."""
     state = dict(model.state_dict() if state is None else state)
     listed = {name for names in config.modules.values() for name in names}
     for name, module in model.named_modules(remove_duplicate=False):
@@ -81,7 +81,7 @@ def stored_state(model: nn.Module, config: LowBitConfig, state: dict[str, Any] |
 
 
 def _refuse_renamed_weights(model: nn.Module) -> None:
-    """Adapters, pruning and parametrizations move a weight to a name under which no loader looks for it."""
+    """Refuses adapters, pruning and parametrizations, which move a weight to a name that no loader looks for."""
     if not isinstance(model, PreTrainedModel) or internals.saves_only_adapter(model):
         return
     for name, module in model.named_modules():
@@ -98,7 +98,7 @@ def _refuse_renamed_weights(model: nn.Module) -> None:
 
 
 def _sort_metadata(path: Path) -> None:
-    """safetensors writes it in a random order, and equal models should give equal files."""
+    """Sorts a file's metadata. safetensors writes it in a random order, and equal models should give equal files."""
     with path.open("rb+") as file:
         size = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(size))
@@ -110,7 +110,7 @@ def _sort_metadata(path: Path) -> None:
 
 
 def write(model: Any, folder: Path, config: LowBitConfig | None = None, **options: Any) -> None:
-    """`config` is that of the optimized model, if this one is only a part of it."""
+    """Writes the checkpoint's files. If `model` is only part of an optimized model, `config` is the whole one's."""
     is_part = config is not None
     config = (config or model.low_bit_config).replace()
     if is_part and not has_fused_decoder(model):
@@ -121,7 +121,7 @@ def write(model: Any, folder: Path, config: LowBitConfig | None = None, **option
         if not internals.saves_only_adapter(model):
             state = stored_state(model, config, state)
         type(model).save_pretrained(
-            internals.twin_to_save(model, config, state, format_marks(config)), folder, **options
+            internals.twin_to_save(model, config, state, format_checksum(config)), folder, **options
         )
         for path in folder.glob("*.safetensors"):
             _sort_metadata(path)
@@ -130,7 +130,7 @@ def write(model: Any, folder: Path, config: LowBitConfig | None = None, **option
         raise ValueError(f"Only a transformers model takes options when saved, and got {', '.join(options)}.")
     aliases = {name for names in config.tied for name in names[1:]}
     tensors = {name: each.contiguous() for name, each in stored_state(model, config).items() if name not in aliases}
-    save_file(tensors, folder / "model.safetensors", format_marks(config))
+    save_file(tensors, folder / "model.safetensors", format_checksum(config))
     (folder / "config.json").write_text(json.dumps({"quantization_config": config.to_dict()}, indent=2))
 
 

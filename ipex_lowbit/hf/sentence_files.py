@@ -19,18 +19,21 @@ _SETTINGS = ("modules.json", "config_sentence_transformers.json", "sentence_*_co
 class SentenceFiles:
     source: Path
     folders: list[str]
-    pools: bool  # Such a model is run without the head that its config.json may name.
+    pools: bool  # A model with a pooling module runs without the head that its config.json may name.
 
     def copy_to(self, target: Path) -> None:
         for path in (path for pattern in _SETTINGS for path in self.source.glob(pattern)):
             shutil.copyfile(path, target / path.name)
         for name in self.folders:
-            if (self.source / name).is_dir():  # A module without settings, such as Normalize, may have none.
+            if (self.source / name).is_dir():  # A module without settings, such as Normalize, may have no folder.
                 shutil.copytree(self.source / name, target / name, copy_function=shutil.copyfile, dirs_exist_ok=True)
 
 
 def find_sentence_files(name: str) -> SentenceFiles | None:
-    """Those of a folder, or of a model on the Hub, which are then downloaded. None if it has no modules.json."""
+    """Returns a model's sentence-transformers files, or None if it has no modules.json.
+
+    The files of a model on the Hub are downloaded.
+    """
     if (path := find_file(name, "modules.json", {})) is None:
         return None
     try:

@@ -23,24 +23,24 @@ from ..quantize.config import LowBitConfig
 from ..quantize.selection import sharing_groups
 from .replacing import PREVIOUS
 
-_MARK = "ipex_lowbit_formats"
+_CHECKSUM_KEY = "ipex_lowbit_formats"
 
 
-def format_marks(config: LowBitConfig) -> dict[str, str]:
-    """The metadata that binds a file of bytes to the config that gives their formats."""
+def format_checksum(config: LowBitConfig) -> dict[str, str]:
+    """Returns file metadata with a checksum of the config's formats, which ties the packed bytes to that config."""
     listed = sorted((format, sorted(names)) for format, names in config.modules.items() if names)
-    return {_MARK: f"{zlib.crc32(json.dumps(listed).encode()):08x}"}
+    return {_CHECKSUM_KEY: f"{zlib.crc32(json.dumps(listed).encode()):08x}"}
 
 
-def versions(files: Iterable[str]) -> list[Any]:
-    """Another value means that a save has replaced one of the files."""
+def file_versions(files: Iterable[str]) -> list[Any]:
+    """Returns each file's inode and modification time, which change when a save replaces the file."""
     return [
         (stat.st_ino, stat.st_mtime_ns) if os.path.exists(each) and (stat := os.stat(each)) else None for each in files
     ]
 
 
 def refuse_if_replaced(files: list[str], before: list[Any]) -> None:
-    if versions(files) != before:
+    if file_versions(files) != before:
         raise CheckpointError(f"A save replaced the files in {os.path.dirname(files[0])} as they loaded. Load again.")
 
 
@@ -53,7 +53,7 @@ def refuse_ipex_llm(config: Mapping[str, Any]) -> None:
 
 
 def read_headers(files: Iterable[str], config: LowBitConfig) -> dict[str, tuple[str, tuple[int, ...]]]:
-    """Each tensor's dtype and shape. safetensors checks them against the size of the file."""
+    """Returns each tensor's dtype and shape. safetensors checks them against the size of the file."""
     tensors = {}
     for file in map(str, files):
         if not file.endswith(".safetensors"):
@@ -67,26 +67,26 @@ def read_headers(files: Iterable[str], config: LowBitConfig) -> dict[str, tuple[
             )
         try:
             with safe_open(file, "pt") as opened:
-                mark = (opened.metadata() or {}).get(_MARK)
+                checksum = (opened.metadata() or {}).get(_CHECKSUM_KEY)
                 for name in opened.keys():  # noqa: SIM118 (not a dict)
                     part = opened.get_slice(name)
                     tensors[name] = part.get_dtype(), tuple(part.get_shape())
         except (OSError, SafetensorError) as error:
             raise CheckpointError(f"{file} is missing, truncated or damaged: {error}") from error
-        if mark not in (None, format_marks(config)[_MARK]):
+        if checksum not in (None, format_checksum(config)[_CHECKSUM_KEY]):
             raise CheckpointError(f"{file} was saved in other formats than config.json lists: they are from two saves.")
     return tensors
 
 
 def saved_name(model: nn.Module, name: str, saved: Any) -> str | None:
-    """The name in `saved` that means `name`. A checkpoint opens with or without a head around its base model."""
+    """Returns the name under which `saved` holds `name`. A checkpoint loads with or without a task head."""
     prefix = f"{getattr(model, 'base_model_prefix', '')}."
     return next((each for each in (name, prefix + name, name.removeprefix(prefix)) if each in saved), None)
 
 
 @dataclass
 class PackedGroup:
-    """Modules that the checkpoint fills with one packed matrix."""
+    """Holds the modules that the checkpoint fills with one packed matrix."""
 
     format: Format
     rows: int
@@ -95,7 +95,7 @@ class PackedGroup:
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of the tensors that the checkpoint holds for each of the modules."""
+        """Returns the shapes of the tensors that the checkpoint holds for each of the modules."""
         scales = dict(zip(W8A8_SCALES, ((self.cols,), (1,)), strict=True)) if self.format.name == "w8a8" else {}
         return {"weight": self.format.shape(self.rows, self.cols), **scales}
 
@@ -106,7 +106,7 @@ class PackedGroup:
 
 
 def packed_groups(model: nn.Module, config: LowBitConfig) -> list[PackedGroup]:
-    """The model's modules that the checkpoint lists as packed."""
+    """Returns the model's modules that the checkpoint lists as packed, grouped by the matrix that they share."""
     formats = {name: FORMATS[format] for format, names in config.modules.items() for name in names}
     tie_of = {name: index for index, names in enumerate(config.tied) for name in names}
     groups: dict[Any, PackedGroup] = {}
@@ -125,12 +125,12 @@ def packed_groups(model: nn.Module, config: LowBitConfig) -> list[PackedGroup]:
     return list(groups.values())
 
 
-def _some(names: list[str]) -> str:
+def _abbreviate(names: list[str]) -> str:
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
 def _is_part_of(model: nn.Module, key: str) -> bool:
-    """Whether a tensor belongs to one of the model's linears or norms, or to a layer past its last."""
+    """Returns whether a tensor belongs to one of the model's linears or norms, or to a layer past its last."""
     module = model
     for name in key.split(".")[:-1]:
         if (child := module._modules.get(name)) is None:
@@ -145,31 +145,34 @@ def _agrees(saved: Any, actual: Any) -> bool:
     return not isinstance(saved, int) or saved == actual
 
 
-def refuse_surplus(model: Any, saved_config: Mapping[str, Any], surplus: Iterable[str]) -> None:
-    """A tensor from inside the model would change its results. One beside it, such as a value head's, would not."""
-    names, kind = sorted(name for name in surplus if name.rpartition(".")[2] != FORMAT_KEY), type(model).__name__
+def refuse_unexpected(model: Any, saved_config: Mapping[str, Any], unexpected: Iterable[str]) -> None:
+    """Refuses unused tensors from inside the model, since dropping them would change its results.
+
+    Tensors from beside it, such as a value head's, would not, and get only a warning.
+    """
+    names, kind = sorted(name for name in unexpected if name.rpartition(".")[2] != FORMAT_KEY), type(model).__name__
     if not names or kind not in (saved_config.get("architectures") or [kind]):
         return  # The caller has asked for another head.
     is_as_saved = not isinstance(model, PreTrainedModel) or _agrees(dict(saved_config), model.config.to_dict())
     if is_as_saved and (inside := [name for name in names if _is_part_of(model, name)]):
         raise CheckpointError(
-            f"The checkpoint holds {_some(inside)}, for which {kind} has no place. If the model was changed before it "
-            "was saved, build it in the same way and call load_low_bit(model, folder)."
+            f"The checkpoint holds {_abbreviate(inside)}, for which {kind} has no place. If the model was changed "
+            "before it was saved, build it in the same way and call load_low_bit(model, folder)."
         )
-    warnings.warn(f"The checkpoint's {_some(names)} has no place in {kind}, and is left out.", stacklevel=3)
+    warnings.warn(f"The checkpoint's {_abbreviate(names)} has no place in {kind}, and is left out.", stacklevel=3)
 
 
-def refuse_misfits(missing: Iterable[str], misshapen: Iterable[tuple[str, Any, Any]]) -> None:
+def refuse_mismatches(missing: Iterable[str], misshapen: Iterable[tuple[str, Any, Any]]) -> None:
     for name, found, expected in misshapen:
         raise CheckpointError(
             f"The checkpoint's tensor {name} has shape {tuple(found)}, but the model needs {tuple(expected)}."
         )
     if names := sorted(missing):
-        raise CheckpointError(f"The checkpoint is missing the tensor {_some(names)}.")
+        raise CheckpointError(f"The checkpoint is missing the tensor {_abbreviate(names)}.")
 
 
 def refuse_wrong_dtypes(config: LowBitConfig, headers: dict[str, tuple[str, tuple[int, ...]]]) -> None:
-    """A loader would cast them, and so turn them into noise without a word."""
+    """Refuses packed weights that are not stored as bytes. A loader would silently cast them, which gives noise."""
     for names in config.modules.values():
         for key in (f"{name}.weight".lstrip(".") for name in names):
             if key in headers and headers[key][0] not in ("U8", "I8"):

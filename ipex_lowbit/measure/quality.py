@@ -1,4 +1,4 @@
-"""How far a model's predictions are from a reference model's."""
+"""Measures how far a model's predictions are from a reference model's."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -10,14 +10,14 @@ from torch import Tensor
 
 
 class Quality(NamedTuple):
-    kl: float  # Mean divergence of the next-token distribution from the reference's, in nats.
+    kl: float  # This is the mean divergence of the next-token distribution from the reference's, in nats.
     perplexity: float
     reference_perplexity: float
 
 
 @torch.no_grad()
 def log_probabilities(model: Any, ids: Tensor, step: int | None = None) -> Tensor:
-    """[tokens, vocabulary] for one window, fed `step` tokens at a time through the cache."""
+    """Returns [tokens, vocabulary] log probabilities for one window, fed through the cache `step` tokens at a time."""
     cache, logits = None, []
     for part in ids.to(model.device).split(step or ids.shape[1], 1):
         output = model(part, cache=cache, use_cache=True)
@@ -27,7 +27,7 @@ def log_probabilities(model: Any, ids: Tensor, step: int | None = None) -> Tenso
 
 
 def compare(model: Any, expected: Iterable[Tensor], windows: Sequence[Tensor], step: int | None = None) -> Quality:
-    """`expected` holds the reference model's `log_probabilities` for each window."""
+    """Scores the model against `expected`, which holds the reference model's `log_probabilities` for each window."""
     totals = torch.zeros(3, dtype=torch.float64)
     for ids, reference in zip(windows, expected, strict=True):
         ours, theirs = log_probabilities(model, ids, step)[:-1], reference[:-1]

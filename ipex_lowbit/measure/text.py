@@ -1,4 +1,4 @@
-"""Text files as people save them, cut into windows of tokens."""
+"""Reads text files in the common Unicode encodings, and cuts text into windows of tokens."""
 
 import os
 import re
@@ -9,15 +9,15 @@ import torch
 from charset_normalizer import from_bytes
 from torch import Tensor
 
-_WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
+_UTF_16_AND_32 = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
 # Nearly any bytes decode as UTF-16, so it is a candidate only for a file with bytes that 8-bit text does not have.
 _NOT_8_BIT = re.compile(rb"[\0-\x08]|\A(\xff\xfe|\xfe\xff)")
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
-    """UTF-8, -16 or -32, with or without a byte order mark. Every kind of line end becomes a newline."""
+    """Reads UTF-8, -16 or -32, with or without a byte order mark. Every kind of line end becomes a newline."""
     data = Path(path).read_bytes()
-    candidates = ["utf_8", *(_WIDE if _NOT_8_BIT.search(data) else ())]
+    candidates = ["utf_8", *(_UTF_16_AND_32 if _NOT_8_BIT.search(data) else ())]
     if (match := from_bytes(data, cp_isolation=candidates, preemptive_behaviour=False).best()) is None:
         line = data.decode(errors="replace").partition("\ufffd")[0].count("\n") + 1
         raise ValueError(f"{path} is not UTF-8, UTF-16 or UTF-32 text (line {line}). Save it as UTF-8.")
@@ -31,7 +31,7 @@ def read_text(path: str | os.PathLike[str]) -> str:
 
 
 def token_windows(tokenizer: Any, text: str, length: int, count: int, from_end: bool = False) -> list[Tensor]:
-    """Up to `count` consecutive [1, length] windows. A text shorter than one window gives one short window."""
+    """Returns up to `count` consecutive [1, length] windows. A text shorter than that gives one short window."""
     if length < 2 or count < 1:
         raise ValueError(f"Windows need at least 2 tokens and a count of at least 1, not {length} and {count}.")
     ids = torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])

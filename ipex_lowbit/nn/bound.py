@@ -1,4 +1,4 @@
-"""Methods that sit on one module instance, and do not keep it alive."""
+"""Methods that are attached to one module instance without keeping it alive."""
 
 import functools
 import inspect
@@ -15,11 +15,11 @@ class _Released(NamedTuple):
 
 
 class Bound:
-    """Calls function(module, ...).
+    """Calls function(module, ...), like a bound method, but holds the module weakly.
 
     An ordinary bound method in a module's attributes is a reference cycle, so `del model` would free nothing until the
-    garbage collector ran. This one holds the module's attributes instead, and leaves them when the module dies. If the
-    method is still in use then, as in `load().generate(ids)`, it makes a new module around those attributes.
+    garbage collector ran. A `Bound` holds the module's attribute dict instead, and removes itself from that dict when
+    the module dies. If it is called after that, as in `load().generate(ids)`, it rebuilds the module from the dict.
     """
 
     __slots__ = ("_attributes", "_kind", "_module", "function")  # `functools.wraps` would copy a `__dict__`.
@@ -61,6 +61,6 @@ class Bound:
 
 
 def bound_function(module: nn.Module, name: str) -> Any:
-    """The function of the `Bound` of that name, if the module has one."""
+    """Returns the function behind the module's `Bound` method of that name, or None if it has no such method."""
     method = vars(module).get(name)
     return method.function if isinstance(method, Bound) else None

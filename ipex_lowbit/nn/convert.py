@@ -1,4 +1,4 @@
-"""Turns stock modules into packed ones and back, in place, so that hooks and references to them stay good."""
+"""Turns stock modules into packed ones and back, in place, so that hooks and references to them stay valid."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,8 +23,8 @@ def has_matrix(module: nn.Module) -> bool:
     return isinstance(module, _PLAIN_CLASSES)
 
 
-def obstacle(module: Any) -> str | None:
-    """Why a module that `has_matrix` cannot be packed, if it cannot."""
+def why_not_packable(module: Any) -> str | None:
+    """Returns the reason why a module that `has_matrix` cannot be packed, or None if it can."""
     if packed_weight(module) is not None:
         return None
     weight = module._parameters.get("weight")
@@ -41,22 +41,22 @@ def obstacle(module: Any) -> str | None:
 
 
 def as_matrix(module: nn.Module, weight: Tensor) -> Tensor:
-    """A stock module's weight as [outputs, inputs]."""
+    """Returns a stock module's weight as [outputs, inputs]."""
     return weight.detach().T if isinstance(module, Conv1D) else weight.detach()
 
 
-def _become(module: Any, kind: type[nn.Module]) -> None:
+def _set_class(module: Any, kind: type[nn.Module]) -> None:
     module.__class__ = kind
     if "_old_forward" in vars(module):  # accelerate's hook holds the forward of the old class.
         module._old_forward = kind.forward.__get__(module)
 
 
 def match_class(module: nn.Module) -> None:
-    """Makes a module that `has_matrix` packed or stock, as its weight is now."""
+    """Switches a module that `has_matrix` to its packed or stock class, whichever fits its current weight."""
     stock = stock_class(module)
     kind = stock if packed_weight(module) is None else packed_class(stock)
     if kind is not type(module):
-        _become(module, kind)
+        _set_class(module, kind)
 
 
 def install_matrix(modules: Sequence[Any], matrix: PackedMatrix, dtype: torch.dtype) -> None:

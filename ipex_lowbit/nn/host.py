@@ -12,10 +12,10 @@ _CPU = torch.device("cpu")
 
 
 class OnHost:
-    """Stands in for the embedding's `_apply`, and carries ids to the host and their rows to the model's device."""
+    """Replaces the embedding's `_apply`, and adds hooks that move ids to the host and rows to the model's device."""
 
     def __init__(self, embedding: Any) -> None:
-        self.device, self.parameter = embedding.weight.device, embedding.weight  # A tied head holds the same one.
+        self.device, self.parameter = embedding.weight.device, embedding.weight  # A tied head holds the same parameter.
         self.hooks = [
             embedding.register_forward_pre_hook(self.ids_to_host),
             embedding.register_forward_hook(self.rows_to_device),
@@ -28,7 +28,7 @@ class OnHost:
         if self.device == _CPU:
             self._hold_as_parameter(embedding)
         elif "weight" in embedding._parameters:
-            # As a buffer it stays behind when the head moves, and transformers does not take it for the model's device.
+            # A buffer stays behind when the tied head moves, and transformers does not read the model's device from it.
             self.parameter = embedding.weight
             del embedding.weight
             embedding.register_buffer("weight", self.parameter.detach().cpu())

@@ -16,7 +16,7 @@ def _multiply(module: PackedModule, x: Tensor, weight: PackedWeight, transposed:
     if not x.is_floating_point() or x.shape[-1:] != (matrix.cols,):
         raise ValueError(f"{module} takes floats of shape (..., {matrix.cols}), not {x.dtype} {tuple(x.shape)}.")
     if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (x, weight, bias)):
-        # Autograd then finds the gradients itself, from the weight's values.
+        # Autograd derives the gradients itself from a matmul with the weight's values.
         operand = weight.to(x.dtype)
         rows = F.linear(x.reshape(-1, matrix.cols), operand.T if transposed else operand, bias)
         return rows.view(*x.shape[:-1], matrix.rows)

@@ -1,4 +1,4 @@
-"""What every module with a packed weight has in addition to its stock class."""
+"""The base class that adds packed weights to a stock module class."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,33 +12,33 @@ from ..introspection import is_patched
 from ..transformers_internals import Conv1D
 from .casts import Conversion
 from .savers import saver_needs_values
-from .state import ENTRY_NAMES, entries, holds_bytes, matrix_in
+from .state import ENTRY_NAMES, holds_bytes, matrix_from_entries, state_entries
 from .weight import PackedWeight
 
-_PACKED_CLASSES: dict[type, type] = {}  # By stock class.
+_PACKED_CLASSES: dict[type, type] = {}  # This maps each stock class to its packed class.
 
 
 def packed_weight(module: nn.Module) -> PackedWeight | None:
-    """A cpu_embedding holds its weight as a buffer while its model is on a device."""
+    """Returns the module's packed weight, or None. A cpu_embedding holds it as a buffer while the model is on a GPU."""
     weight = module._parameters.get("weight", module._buffers.get("weight"))
     return weight if type(weight) is PackedWeight else None
 
 
 def matrix_shape(module: Any) -> tuple[int, int]:
-    """Outputs and inputs. GPT-2's Conv1D holds its weight the other way round."""
+    """Returns (outputs, inputs). GPT-2's Conv1D holds its weight the other way round."""
     rows, cols = module.weight.shape
     return (cols, rows) if isinstance(module, Conv1D) else (rows, cols)
 
 
 def packed_weights(model: nn.Module, remove_duplicate: bool = True) -> Iterator[tuple[str, PackedWeight]]:
-    """By the name of the module."""
+    """Yields each packed weight with the name of its module."""
     for name, module in model.named_modules(remove_duplicate=remove_duplicate):
         if (weight := packed_weight(module)) is not None:
             yield name, weight
 
 
 class PackedModule(HasMatrix, nn.Module):
-    """Other code may put floats in the weight's place at any time. The module then behaves as its stock class."""
+    """Adds a packed weight to a stock class. If other code replaces it with floats, the module behaves as stock."""
 
     weight: Any
     bias: Any
@@ -63,7 +63,10 @@ class PackedModule(HasMatrix, nn.Module):
         return value
 
     def _may_skip_stock_forward(self, weight: Any, x: Any) -> bool:
-        """Tracers and patched code get the stock forward, in which the weight reads as its values."""
+        """Returns whether the module may call the back end directly.
+
+        Tracers and patched code get the stock forward instead, in which the weight reads as its values.
+        """
         if type(weight) is not PackedWeight or torch.compiler.is_compiling() or not isinstance(x, Tensor):
             return False
         return self.stock_class.forward is self._stock_forward and F.linear is torch._C._nn.linear
@@ -87,7 +90,7 @@ class PackedModule(HasMatrix, nn.Module):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if not keep_vars and (weight := packed_weight(self)) is not None and not saver_needs_values():
-            destination.update({prefix + name: tensor for name, tensor in entries(weight).items()})
+            destination.update({prefix + name: tensor for name, tensor in state_entries(weight).items()})
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
         _, missing, _, errors = rest
@@ -107,7 +110,7 @@ class PackedModule(HasMatrix, nn.Module):
         if not isinstance(value, Tensor):
             raise ValueError(f"it is a {type(value).__name__}, not a tensor")
         if holds_bytes(given, weight):
-            matrix = matrix_in(given, matrix_shape(self), weight.matrix if is_packed else None)
+            matrix = matrix_from_entries(given, matrix_shape(self), weight.matrix if is_packed else None)
             value = PackedWeight.of(matrix, weight.dtype, isinstance(self, Conv1D))
         elif value.shape != weight.shape:
             raise ValueError(f"it has shape {tuple(value.shape)}, and the module needs {tuple(weight.shape)}")
@@ -132,12 +135,15 @@ class PackedModule(HasMatrix, nn.Module):
 
 
 def packed_class(stock: type) -> Any:
-    """A subclass keeps its own forward, whose matmul or lookup the weight itself runs on the bytes."""
+    """Returns the packed class for a stock class.
+
+    A subclass of Linear or Embedding keeps its own forward. The weight then runs the matmul or lookup on its bytes.
+    """
     return _PACKED_CLASSES.get(stock) or type(f"LowBit{stock.__name__}", (PackedModule, stock), {"stock_class": stock})
 
 
 def _empty_module(stock: type) -> nn.Module:
-    """For unpickling, since the class made for a subclass has no importable name."""
+    """Makes an empty module to unpickle into, since the class made for a subclass has no importable name."""
     return object.__new__(packed_class(stock))
 
 

@@ -15,7 +15,7 @@ _dropping_writes: ContextVar[bool] = ContextVar("dropping_writes", default=False
 
 @contextmanager
 def dropping_writes() -> Iterator[None]:
-    """For a model's own initialiser, which runs over weights that have just been loaded."""
+    """Ignores writes to read-only tensors, for a model's own initialiser, which runs over freshly loaded weights."""
     token = _dropping_writes.set(True)
     try:
         yield
@@ -28,35 +28,38 @@ def writes_are_dropped() -> bool:
 
 
 class ReadOnly(Tensor):
-    """Every operator runs on `plain()`. Views of it are read-only too, and copies are ordinary tensors."""
+    """A tensor whose operators all run on `plain()`. Its views are read-only too, and its copies are ordinary."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    held: Tensor
+    wrapped: Tensor
 
-    def __new__(cls, held: Tensor, requires_grad: bool = False) -> Any:
-        return cls.around(held)
+    def __new__(cls, wrapped: Tensor, requires_grad: bool = False) -> Any:
+        return cls.wrap(wrapped)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 
     @classmethod
-    def around(cls, held: Tensor) -> Any:
-        """It shares the memory of `held`, so that code which goes around torch's dispatcher finds some."""
+    def wrap(cls, wrapped: Tensor) -> Any:
+        """Wraps a tensor and shares its memory, so that code which bypasses torch's dispatcher finds some to read."""
         with torch.inference_mode(False):  # A view of an ordinary tensor cannot be an inference tensor.
-            if type(held) is Tensor:
-                tensor = Tensor._make_subclass(cls, held)
-            else:  # A tracer's stand-in.
+            if type(wrapped) is Tensor:
+                tensor = Tensor._make_subclass(cls, wrapped)
+            else:  # The tensor is a tracer's fake one, or another subclass.
                 tensor = Tensor._make_wrapper_subclass(
-                    cls, held.shape, held.stride(), dtype=held.dtype, device=held.device
+                    cls, wrapped.shape, wrapped.stride(), dtype=wrapped.dtype, device=wrapped.device
                 )
-        tensor.held = held
+        tensor.wrapped = wrapped
         return tensor
 
     def plain(self) -> Tensor:
-        return self.held
+        return self.wrapped
 
-    def accepts_copy(self, source: Tensor) -> bool:
-        """Makes `copy_(source)` true, if that needs no edit. Distributed training copies a weight over itself."""
+    def try_copy(self, source: Tensor) -> bool:
+        """Returns whether `copy_(source)` is satisfied without an in-place edit.
+
+        Distributed training copies a weight over itself, and that must succeed.
+        """
         values = self.plain()
         return source.shape == self.shape and torch.equal(values, source.to(values.device, values.dtype))
 
@@ -65,25 +68,26 @@ class ReadOnly(Tensor):
         kwargs = kwargs or {}
         if func is aten.detach_.default:
             return args[0]
-        if func._schema.is_mutable and (target := _written(func, args, kwargs)) is not None:
-            if writes_are_dropped() or (func is aten.copy_.default and target.accepts_copy(args[1])):
+        if func._schema.is_mutable and (target := _first_write_target(func, args, kwargs)) is not None:
+            if writes_are_dropped() or (func is aten.copy_.default and target.try_copy(args[1])):
                 return target if func._schema.returns else None
-            raise _refusal(func.overloadpacket.__name__)
-        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:  # Inference mode leaves this to us.
+            raise _edit_error(func.overloadpacket.__name__)
+        # Inference mode leaves the decomposition of composite operators to the subclass.
+        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
             return result
-        return cls.read(func, args, kwargs)
+        return cls.dispatch_read(func, args, kwargs)
 
     @classmethod
-    def read(cls, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def dispatch_read(cls, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         with torch.inference_mode(False) if func.is_view else nullcontext():
             args, kwargs = tree_map_only(ReadOnly, lambda tensor: tensor.plain(), (args, kwargs))
             result = func(*args, **kwargs)
         return tree_map_only(Tensor, ReadOnly, result) if func.is_view else result
 
-    # What follows goes around torch's dispatcher.
+    # The methods below bypass torch's dispatcher, so each needs an override.
 
     def apply_(self, *args: Any, **kwargs: Any) -> Tensor:
-        raise _refusal("by a function")
+        raise _edit_error("by a function")
 
     map_ = map2_ = apply_
 
@@ -105,20 +109,20 @@ class ReadOnly(Tensor):
         return self.clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.held.__reduce_ex__(protocol)
+        return self.wrapped.__reduce_ex__(protocol)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"{type(self).__name__}({self.plain()!r})"
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return ["held"], None
+        return ["wrapped"], None
 
     @staticmethod
     def __tensor_unflatten__(tensors: dict[str, Tensor], context: Any, size: Any, stride: Any) -> Tensor:
-        return ReadOnly(tensors["held"])
+        return ReadOnly(tensors["wrapped"])
 
 
-def _refusal(how: str) -> ValueError:
+def _edit_error(how: str) -> ValueError:
     return ValueError(
         f"Packed weights cannot be edited in place ({how}). Assign an edited clone() to the weight's .data, or "
         "start from ipex_lowbit.dequantize(model). To merge an adapter, call "
@@ -126,8 +130,8 @@ def _refusal(how: str) -> ValueError:
     )
 
 
-def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> ReadOnly | None:
-    """The first read-only tensor that an operator would write to."""
+def _first_write_target(func: Any, args: Any, kwargs: dict[str, Any]) -> ReadOnly | None:
+    """Returns the first read-only tensor that an operator would write to, or None."""
     declared = func._schema.arguments
     given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
     outputs = [given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write]

@@ -19,7 +19,10 @@ _NEED_VALUES = (
 
 
 def saver_needs_values() -> bool:
-    """For use inside `state_dict()`, which tells a module neither of the model around it nor of its caller."""
+    """Returns whether the caller of the running `state_dict()` needs float values in place of packed bytes.
+
+    It walks the stack, because `state_dict()` tells a module neither its enclosing model nor its caller.
+    """
     outermost: Any = None
     caller = ""
     for frame, _ in traceback.walk_stack(inspect.currentframe()):

@@ -1,4 +1,4 @@
-"""A packed weight in its model's state dict: its bytes, and beside them the name of their format."""
+"""Writes a packed weight to a state dict, as its bytes and the name of their format, and reads it back."""
 
 import copy
 from typing import Any
@@ -14,19 +14,20 @@ from .weight import PackedWeight
 
 FORMAT_KEY = "weight_format"
 ENTRY_NAMES = ("weight", FORMAT_KEY, *W8A8_SCALES)
-_QUESTIONS = (aten.is_pinned.default, aten.equal.default, aten.allclose.default, aten.eq.Tensor, aten.ne.Tensor)
-_END = b"\xff"  # It follows a format's name, and does not survive the sums and casts that would spoil the weight.
+_QUERY_OPS = (aten.is_pinned.default, aten.equal.default, aten.allclose.default, aten.eq.Tensor, aten.ne.Tensor)
+# This byte follows a format's name. Sums and casts that would spoil the weight change it too, and so are detected.
+_NAME_TERMINATOR = b"\xff"
 _CASTS = (Tensor.to, Tensor.type, Tensor.type_as, Tensor.float, Tensor.half, Tensor.bfloat16, Tensor.double)
 
 
 class PackedBytes(ReadOnly):
-    """Savers take it for the plain bytes that it holds. A cast to floats gives the weight that they stand for."""
+    """A state dict entry that savers treat as plain bytes. Casting it to floats gives the weight that it encodes."""
 
     weight: Any
 
     @classmethod
     def of(cls, weight: PackedWeight) -> "PackedBytes":
-        entry = cls(weight.matrix.packed_for_others())
+        entry = cls(weight.matrix.shareable_bytes())
         entry.weight = weight.detach()
         return entry
 
@@ -35,47 +36,47 @@ class PackedBytes(ReadOnly):
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
             if func in _CASTS and isinstance(args[0], cls):
-                probe = func(args[0].held.new_empty(0), *args[1:], **kwargs)
+                probe = func(args[0].wrapped.new_empty(0), *args[1:], **kwargs)
                 if isinstance(probe, Tensor) and probe.is_floating_point():
                     return args[0].weight.to(probe.device, probe.dtype)
             if func in (F.linear, F.embedding):  # `torch.func.functional_call` puts entries in the weights' place.
                 args = [each.weight if isinstance(each, cls) else each for each in args]
             return func(*args, **kwargs)
 
-    def accepts_copy(self, source: Tensor) -> bool:
+    def try_copy(self, source: Tensor) -> bool:
         if not isinstance(source, PackedBytes):
-            return super().accepts_copy(source)
-        if source.weight.matrix.format is not self.weight.matrix.format or not self.weight.accepts_copy(source.weight):
+            return super().try_copy(source)
+        if source.weight.matrix.format is not self.weight.matrix.format or not self.weight.try_copy(source.weight):
             return False
-        self.held = self.weight.matrix.packed_for_others()
-        Tensor.data.__set__(self, ReadOnly(self.held))  # type: ignore[attr-defined]
+        self.wrapped = self.weight.matrix.shareable_bytes()
+        Tensor.data.__set__(self, ReadOnly(self.wrapped))  # type: ignore[attr-defined]
         return True
 
     @classmethod
-    def read(cls, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def dispatch_read(cls, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func in (aten.detach.default, aten.alias.default):
             return cls.of(args[0].weight)
         if func is aten.clone.default:
             return cls.of(copy.deepcopy(args[0].weight))
         if func is aten._to_copy.default and kwargs.get("dtype") in (None, torch.uint8):
             return cls.of(args[0].weight.to(kwargs.get("device") or args[0].device))
-        if func.is_view or func in _QUESTIONS or func.overloadpacket.__name__.endswith("_like"):
-            return super().read(func, args, kwargs)
+        if func.is_view or func in _QUERY_OPS or func.overloadpacket.__name__.endswith("_like"):
+            return super().dispatch_read(func, args, kwargs)
         raise ValueError(
             f"This entry of a state dict holds packed bytes, and {func.overloadpacket.__name__} would take them for "
             "the weight's values. Call its float(), or take the state dict of ipex_lowbit.dequantize(model)."
         )
 
 
-def entries(weight: PackedWeight) -> dict[str, Tensor]:
-    """By their names within the module."""
-    name = torch.tensor(list(weight.matrix.format.name.encode() + _END), dtype=torch.uint8, device="cpu")
+def state_entries(weight: PackedWeight) -> dict[str, Tensor]:
+    """Returns a packed weight's state dict entries, keyed by their names within the module."""
+    name = torch.tensor(list(weight.matrix.format.name.encode() + _NAME_TERMINATOR), dtype=torch.uint8, device="cpu")
     scales = {key: scale.clone() for key, scale in weight.matrix.scales.items()}
     return {"weight": PackedBytes.of(weight), FORMAT_KEY: name, **scales}
 
 
-def _whole_bytes(tensor: Tensor) -> Tensor:
-    """A file's tensors may have been cast along with the floats, which keeps every byte."""
+def _as_uint8(tensor: Tensor) -> Tensor:
+    """Returns the tensor as uint8. It may have been cast along with a file's floats, if that kept every byte."""
     if tensor.dtype in (torch.uint8, torch.int8):
         return tensor.view(torch.uint8)
     if tensor.element_size() == 1 or not torch.equal(exact := tensor.to(torch.uint8), tensor):
@@ -84,15 +85,15 @@ def _whole_bytes(tensor: Tensor) -> Tensor:
 
 
 def holds_bytes(given: dict[str, Tensor], weight: Tensor) -> bool:
-    """Whether a module's entries are a packed form of `weight`, and not float values."""
+    """Returns whether a module's state dict entries are a packed form of `weight`, and not float values."""
     value = given["weight"]
     if isinstance(value, PackedWeight) or not value.is_floating_point():
         return True
     return FORMAT_KEY in given and value.shape != weight.shape
 
 
-def matrix_in(given: dict[str, Tensor], shape: tuple[int, int], current: PackedMatrix | None) -> PackedMatrix:
-    """The matrix of that shape which a module's `entries` hold. It must have the format of `current`."""
+def matrix_from_entries(given: dict[str, Tensor], shape: tuple[int, int], current: PackedMatrix | None) -> PackedMatrix:
+    """Returns the matrix in a module's state dict entries. It must have this shape and the format of `current`."""
     value = given["weight"]
     if isinstance(value, PackedBytes | PackedWeight):
         matrix = (value.weight if isinstance(value, PackedBytes) else value).matrix
@@ -106,11 +107,11 @@ def matrix_in(given: dict[str, Tensor], shape: tuple[int, int], current: PackedM
 
 
 def _from_plain_tensors(given: dict[str, Tensor], shape: tuple[int, int], current: PackedMatrix | None) -> PackedMatrix:
-    data = _whole_bytes(given["weight"])
+    data = _as_uint8(given["weight"])
     formats = [each for each in FORMATS.values() if each.shape(*shape) == data.shape]
     if FORMAT_KEY in given:
-        name = bytes(_whole_bytes(given[FORMAT_KEY]).flatten().tolist())
-        formats = [each for each in formats if each.name.encode() + _END == name]
+        name = bytes(_as_uint8(given[FORMAT_KEY]).flatten().tolist())
+        formats = [each for each in formats if each.name.encode() + _NAME_TERMINATOR == name]
     elif current is not None and not current.data.is_meta and torch.equal(data.to(current.device), current.packed()):
         formats = [current.format]
     if not formats:

@@ -1,4 +1,4 @@
-"""Judges a subclass of Linear or Embedding by running its forward on a packed weight."""
+"""Decides whether a subclass of Linear or Embedding can be packed, by running its forward on a packed weight."""
 
 import copy
 import inspect
@@ -12,7 +12,7 @@ from ..formats.matrix import PackedMatrix
 from ..transformers_internals import Conv1D
 from .weight import PackedWeight
 
-_SET_UP = ("__init__", "reset_parameters", "extra_repr", "forward")
+_EXEMPT_METHODS = ("__init__", "reset_parameters", "extra_repr", "forward")
 _verdicts: dict[type, bool] = {}
 
 
@@ -22,9 +22,9 @@ class _NeverDecoded(PackedMatrix):
 
 
 def _other_methods_use_weight(kind: type) -> bool:
-    """As a LoRA layer does that merges into its weight when it leaves training mode."""
+    """Returns whether another method uses the weight, as when a LoRA layer merges into it on leaving training mode."""
     own = (base for base in kind.__mro__ if not base.__module__.startswith("torch.nn.modules."))
-    methods = (each for base in own for name, each in vars(base).items() if name not in _SET_UP)
+    methods = (each for base in own for name, each in vars(base).items() if name not in _EXEMPT_METHODS)
     return any("weight" in each.__code__.co_names for each in methods if inspect.isfunction(each))
 
 
@@ -43,9 +43,9 @@ def _runs_on_bytes(module: Any, kind: Any, rows: int, cols: int) -> bool:
 
 
 def only_multiplies(module: nn.Module, kind: type, shape: tuple[int, int]) -> bool:
-    """Whether the class gives one matmul or lookup, perhaps scaled or biased, with no need for a float copy.
+    """Returns whether the class does one matmul or lookup, perhaps scaled or biased, and needs no float copy.
 
-    The verdict decides speed alone: the class keeps its forward, and a packed weight reads as its values.
+    The answer affects only speed: the class keeps its forward, and a packed weight reads as its values.
     """
     if type(module.weight) is not nn.Parameter or module._modules:
         return False
@@ -53,6 +53,6 @@ def only_multiplies(module: nn.Module, kind: type, shape: tuple[int, int]) -> bo
         try:
             with torch.device("cpu"), torch.no_grad(), torch.random.fork_rng(devices=[]):
                 _verdicts[kind] = not _other_methods_use_weight(kind) and _runs_on_bytes(module, kind, *shape)
-        except Exception:  # Foreign code that cannot take the probe is not what it was probed for.
+        except Exception:  # A forward that fails on the probe is not a plain matmul or lookup.
             _verdicts[kind] = False
     return _verdicts[kind]

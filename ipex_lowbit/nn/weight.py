@@ -19,7 +19,7 @@ _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
 class PackedWeight(ReadOnly):
-    """It has the stock weight's shape and dtype, and reading it decodes the values.
+    """A packed matrix that has the stock weight's shape and dtype, and decodes its values when it is read.
 
     Casts, moves and transposes keep it packed, and matmuls and lookups run on the bytes. Assigning other values to
     `data`, or asking for a gradient, turns this very object into an ordinary float parameter.
@@ -27,20 +27,21 @@ class PackedWeight(ReadOnly):
 
     matrix: PackedMatrix
     transposed: bool
-    origin: "PackedWeight | None" = None  # The parameter of which this is the `data` or the transpose.
-    is_decoded = False  # Whether its own memory holds the values.
-    replacements: ClassVar[list[int]] = [0]  # How often any packed weight has been given other contents.
+    origin: "PackedWeight | None" = None  # This tensor is the `data` or the transpose of `origin`, a parameter.
+    is_decoded = False  # This is True once the tensor's own memory holds the values.
+    replacements: ClassVar[list[int]] = [0]  # This counts how often any packed weight has got new contents.
 
     def __new__(cls, weight: "PackedWeight", requires_grad: bool = False, **attributes: Any) -> Any:
-        """accelerate makes a parameter by calling the class of the old one."""
+        """Returns `weight` as a parameter. accelerate makes a parameter by calling the class of the old one."""
         return nn.Parameter(weight, requires_grad)
 
     @classmethod
     def of(cls, matrix: PackedMatrix, dtype: torch.dtype, transposed: bool = False) -> "PackedWeight":
-        # Its own memory is one NaN. Strides of zero have savers ask for a contiguous copy, which holds the values.
+        # The tensor's own memory is one NaN. Its zero strides make savers ask for a contiguous copy, which holds the
+        # values.
         shape = (matrix.cols, matrix.rows) if transposed else (matrix.rows, matrix.cols)
         with torch.inference_mode(False):
-            weight = cls.around(matrix.data.new_full((), torch.nan, dtype=dtype).expand(shape))
+            weight = cls.wrap(matrix.data.new_full((), torch.nan, dtype=dtype).expand(shape))
         weight.matrix, weight.transposed = matrix, transposed
         return weight
 
@@ -49,15 +50,18 @@ class PackedWeight(ReadOnly):
         return (values.T if self.transposed else values).contiguous()
 
     @classmethod
-    def read(cls, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        # A tracer's stand-ins have no memory, and it must see the decoding.
+    def dispatch_read(cls, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        # A tracer's fake tensors have no memory, and the tracer must record the decoding.
         traced = any(isinstance(each, PackedWeight) and _is_traced(each.matrix.data) for each in args)
-        if func in (_VIEWS if traced else _ON_BYTES) and (result := _ON_BYTES[func](*args, **kwargs)) is not None:
+        if (
+            func in (_VIEW_OPS if traced else _PACKED_OPS)
+            and (result := _PACKED_OPS[func](*args, **kwargs)) is not None
+        ):
             return result
         name = func.overloadpacket.__name__
         if name.startswith("new_") or name.endswith("_like"):
             args = (torch.empty(args[0].shape, dtype=args[0].dtype, device=args[0].device), *args[1:])
-        return super().read(func, args, kwargs)
+        return super().dispatch_read(func, args, kwargs)
 
     def _become_float(self, values: Tensor) -> None:
         with torch.inference_mode(False):
@@ -84,11 +88,11 @@ class PackedWeight(ReadOnly):
         if isinstance(value, PackedWeight):
             self.matrix, self.transposed = value.matrix, value.transposed
             Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
-            self.held, self.is_decoded = value.held, value.is_decoded
+            self.wrapped, self.is_decoded = value.wrapped, value.is_decoded
             PackedWeight.replacements[0] += 1
         elif not isinstance(value, Tensor) or value.dtype not in _FLOATS:
             raise ValueError(f"A weight takes floats, not {getattr(value, 'dtype', type(value).__name__)}.")
-        elif self.holds(value):
+        elif self.has_values(value):
             self.data = self.to(value.device, value.dtype)
         else:
             self._become_float(value.clone() if isinstance(value, ReadOnly) else value)
@@ -107,18 +111,18 @@ class PackedWeight(ReadOnly):
                 self._become_float(self.plain())
         return Tensor.requires_grad_(self, requires_grad)
 
-    def accepts_copy(self, source: Tensor) -> bool:
+    def try_copy(self, source: Tensor) -> bool:
         origin = self if isinstance(self, nn.Parameter) else self.origin
         is_transpose = isinstance(origin, PackedWeight) and origin.transposed != self.transposed
         if not isinstance(source, PackedWeight) or source.shape != self.shape or is_transpose:
-            return self.holds(source)
+            return self.has_values(source)
         source = source.to(self.device, self.dtype)
         if isinstance(origin, PackedWeight) and origin.matrix is self.matrix:
             origin.data = source
         self.data = source
         return True
 
-    def holds(self, other: Tensor) -> bool:
+    def has_values(self, other: Tensor) -> bool:
         return other.shape == self.shape and (
             other.is_meta == self.is_meta and (self.is_meta or torch.equal(self.plain(), other.to(self.device)))
         )
@@ -128,7 +132,7 @@ class PackedWeight(ReadOnly):
         return self.matrix.nbytes
 
     def _decode_into_own_memory(self) -> None:
-        """For code that takes a tensor's memory as it is. A parameter is never made to hold its floats."""
+        """Puts the values in the tensor's own memory, for code that reads it directly. Parameters never do this."""
         if not self.is_decoded:
             with torch.inference_mode(False):
                 values = self.plain()
@@ -137,28 +141,28 @@ class PackedWeight(ReadOnly):
             self.is_decoded = True
 
     def is_contiguous(self, memory_format: Any = torch.contiguous_format) -> bool:
-        """safetensors asks this before it writes what lies at the tensor's address."""
-        if isinstance(self, nn.Parameter) or type(self.held) is not Tensor or self.is_meta:
+        """Decodes the values first, since safetensors asks this and then writes what lies at the tensor's address."""
+        if isinstance(self, nn.Parameter) or type(self.wrapped) is not Tensor or self.is_meta:
             return False
         self._decode_into_own_memory()
         return super().is_contiguous(memory_format=memory_format)
 
     def contiguous(self, memory_format: Any = torch.contiguous_format) -> Tensor:
-        """For a stock weight this is no copy, so an edit of it must not pass unnoticed."""
+        """Returns the values, read-only where a stock weight would return itself, so that no edit is silently lost."""
         return self.clone() if self.transposed or self.requires_grad else ReadOnly(self.plain())
 
     def ravel(self) -> Tensor:
         return self.reshape(-1)
 
     def untyped_storage(self) -> Any:
-        """Savers look here for tensors that share memory. An empty one at an address of its own shares none."""
-        if type(self.held) is not Tensor or self.is_meta:
+        """Returns an empty storage at a unique address, so that savers do not think the weight shares memory."""
+        if type(self.wrapped) is not Tensor or self.is_meta:
             return torch.UntypedStorage(0, device="meta")
-        return self.held.untyped_storage()[:0]
+        return self.wrapped.untyped_storage()[:0]
 
     def share_memory_(self) -> Tensor:
         if self.is_cpu and not self.is_shared():
-            shared = self.matrix.holding(self.matrix.packed().clone().share_memory_())
+            shared = self.matrix.with_data(self.matrix.packed().clone().share_memory_())
             self.data = PackedWeight.of(shared, self.dtype, self.transposed)
         return self
 
@@ -171,7 +175,7 @@ class PackedWeight(ReadOnly):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         matrix = self.matrix
-        stored = (matrix.format.name, matrix.cols, matrix.packed_for_others(), matrix.scales, matrix.tie)
+        stored = (matrix.format.name, matrix.cols, matrix.shareable_bytes(), matrix.scales, matrix.tie)
         return _unpickle, (*stored, self.dtype, self.transposed, isinstance(self, nn.Parameter))
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -213,7 +217,10 @@ def _unpickle(
 
 
 def _may_share_memory(tensor: Tensor, source: Tensor) -> bool:
-    """torch asks this for `tensor.data = source`, which is the one copy that a subclass is never told of."""
+    """Decodes or refuses a packed `source` in `tensor.data = source`.
+
+    torch runs this check before that assignment, which is the one copy that it never reports to a tensor subclass.
+    """
     if isinstance(source, PackedWeight) and not isinstance(tensor, PackedWeight):
         if isinstance(source, nn.Parameter):
             raise ValueError("A packed weight has no float memory that `.data =` could share. Assign its clone().")
@@ -222,7 +229,7 @@ def _may_share_memory(tensor: Tensor, source: Tensor) -> bool:
 
 
 torch.serialization.add_safe_globals([_unpickle])
-# The key is one that only calls with a tensor subclass or under a dispatch mode reach.
+# Only calls with a tensor subclass, or under a dispatch mode, reach this dispatch key.
 _library = torch.library.Library("aten", "IMPL")
 _library.impl("_has_compatible_shallow_copy_type", _may_share_memory, "PythonTLSSnapshot")
 
@@ -253,7 +260,7 @@ def _look_up(weight: Tensor, ids: Tensor, *gradient_options: Any) -> Tensor | No
 
 
 def _select(weight: PackedWeight, dim: int, index: int) -> Tensor | None:
-    """One row of a large table is decoded alone."""
+    """Decodes a single row, so that indexing a large table does not decode all of it."""
     if dim not in (0, -2) or not -len(weight) <= index < len(weight):
         return None
     with torch.inference_mode(False):
@@ -265,8 +272,8 @@ def _is_traced(data: Tensor) -> bool:
     return isinstance(data, FakeTensor | FunctionalTensor)
 
 
-# The operators that need no decoded copy. Each may give None for a case that does.
-_VIEWS: dict[Any, Callable[..., Tensor | None]] = {
+# These operators need no decoded copy. A handler returns None for a case that does need one.
+_VIEW_OPS: dict[Any, Callable[..., Tensor | None]] = {
     aten.detach.default: _alias,
     aten.alias.default: _alias,
     aten.t.default: lambda weight: _alias(weight, True),
@@ -274,7 +281,7 @@ _VIEWS: dict[Any, Callable[..., Tensor | None]] = {
     aten.permute.default: lambda weight, order: _alias(weight, order[0] % 2 == 1),
     aten._to_copy.default: _convert,
 }
-_ON_BYTES: dict[Any, Callable[..., Tensor | None]] = _VIEWS | {
+_PACKED_OPS: dict[Any, Callable[..., Tensor | None]] = _VIEW_OPS | {
     aten.mm.default: _multiply,
     aten.addmm.default: lambda bias, x, weight, **factors: None if factors else _multiply(x, weight, bias),
     aten.embedding.default: _look_up,

@@ -32,7 +32,7 @@ def _flag(option: str, value: object) -> bool:
 
 @register_quantization_config(METHOD)
 class LowBitConfig(QuantizationConfigMixin):
-    """The options of `optimize_model`, less `calibration`, for `from_pretrained(..., quantization_config=...)`."""
+    """Holds the options of `optimize_model`, except `calibration`, for `from_pretrained(quantization_config=...)`."""
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class LowBitConfig(QuantizationConfigMixin):
         self.modules_to_not_convert = _names("modules_to_not_convert", modules_to_not_convert)
         self.cpu_embedding = _flag("cpu_embedding", cpu_embedding)
         self.kv_cache = None if kv_cache is None else get_codec(kv_cache).name
-        # Pairs, since their order counts and JSON objects are saved sorted.
+        # The overrides are kept as pairs, since their order matters and JSON objects are saved sorted.
         self._overrides = [[name, get_format((overrides or {})[name]).name] for name in _names("overrides", overrides)]
         self.smooth_alpha = float(smooth_alpha)
         self.static_activations = _names("static_activations", static_activations)
@@ -69,7 +69,7 @@ class LowBitConfig(QuantizationConfigMixin):
                 raise unknown("static_activations entry", role, ROLES)
         if self.static_activations and "w8a8" not in (self.low_bit, *self.overrides.values()):
             raise ValueError(f"static_activations applies to w8a8 only, not to {self.low_bit}.")
-        # What a conversion did. A checkpoint is opened by these, so it does not depend on a release's defaults.
+        # These two record what a conversion did. Loading follows them, so it does not depend on a release's defaults.
         self.modules: dict[str, list[str]] = {}
         self.tied: list[list[str]] = []
 
@@ -78,7 +78,7 @@ class LowBitConfig(QuantizationConfigMixin):
         return {pattern: name for pattern, name in self._overrides}  # noqa: C416 (the pairs are lists)
 
     def replace(self, **changes: Any) -> "LowBitConfig":
-        """A checked copy with some options changed."""
+        """Returns a validated copy with some options changed."""
         changed = LowBitConfig(**{**{name: getattr(self, name) for name in OPTIONS}, **changes})
         changed.modules, changed.tied = copy.deepcopy((self.modules, self.tied))
         return changed

@@ -35,7 +35,7 @@ def check_kv_cache(model: nn.Module, config: LowBitConfig) -> None:
 
 
 def expert_weights(model: nn.Module) -> dict[str, nn.Parameter]:
-    """Stacks of matrices, as mixtures of experts hold them."""
+    """Returns the parameters that are stacks of matrices, as mixtures of experts hold them."""
     return {
         f"{name}.{attribute}": parameter
         for name, module in model.named_modules()

@@ -11,8 +11,10 @@ from .. import backends
 from ..formats import BLOCK, PANEL, Format
 
 _COLUMNS = 8 * BLOCK
-_NEAR = 0.8  # Of the jittered copy's rounding error. Trained weights give about 1.2.
-_rounded: weakref.WeakKeyDictionary[nn.Module, Tensor] = weakref.WeakKeyDictionary()
+# Weights are near the grid if their rounding error is below this fraction of a jittered copy's. Trained weights give
+# about 1.2.
+_NEAR_GRID_RATIO = 0.8
+_recorded_samples: weakref.WeakKeyDictionary[nn.Module, Tensor] = weakref.WeakKeyDictionary()
 
 
 @functools.cache
@@ -22,13 +24,13 @@ def _jitter() -> Tensor:
 
 
 def _storage_noise(sample: Tensor) -> float:
-    """The relative error of the narrowest float type that holds these values, which is no change of theirs."""
+    """Returns the relative error of the narrowest float type that holds these values. Less is not a real change."""
     fitting = [each for each in (torch.bfloat16, torch.float16) if torch.equal(sample.to(each).float(), sample)]
     return torch.finfo(fitting[0]).eps / 2 if fitting else 1e-5
 
 
 def _lies_near_the_grid(format: Format, matrix: Tensor) -> bool:
-    """Whether the weights lie near the format's values but not on them. Rounding would put them back."""
+    """Returns whether the weights lie near the format's values but not on them, so rounding would move them back."""
     cols = min(_COLUMNS, matrix.shape[1] // BLOCK * BLOCK)
     if len(matrix) < PANEL or not cols:
         return False
@@ -37,17 +39,17 @@ def _lies_near_the_grid(format: Format, matrix: Tensor) -> bool:
     both = torch.cat([sample, sample * _jitter()[:, :cols]])
     errors = (format.dequantize(backends.quantize(format, both), cols) - both) ** 2
     own, usual = errors.view(2, -1, BLOCK).mean(2).median(1).values.sqrt().tolist()
-    return own < _NEAR * usual and own > _storage_noise(sample) * float(sample.square().mean().sqrt())
+    return own < _NEAR_GRID_RATIO * usual and own > _storage_noise(sample) * float(sample.square().mean().sqrt())
 
 
-def _corner(matrix: Tensor) -> Tensor:
+def _corner_sample(matrix: Tensor) -> Tensor:
     return matrix[:PANEL, :_COLUMNS].detach().float().cpu().clone()
 
 
 def remember_rounded(module: nn.Module, format: Format, matrix: Tensor) -> None:
-    """For a module that `dequantize` has made. The module itself stays stock."""
+    """Records a sample of the weights of a module that `dequantize` has made, without changing the module."""
     if format.code_bits < 8 and not matrix.is_meta:
-        _rounded[module] = _corner(matrix)
+        _recorded_samples[module] = _corner_sample(matrix)
 
 
 def _has_changed(before: Tensor, now: Tensor) -> bool:
@@ -55,11 +57,14 @@ def _has_changed(before: Tensor, now: Tensor) -> bool:
 
 
 def warn_of_lost_change(module: nn.Module, format: Format, matrix: Tensor) -> None:
-    """A module that came from `dequantize` is known. One that was saved since shows it in its values."""
+    """Warns if rounding would undo a small change to weights that were rounded before.
+
+    A module from `dequantize` is compared with its recorded sample. One that was saved since is judged by its values.
+    """
     if format.code_bits >= 8:
         return
-    before = _rounded.get(module)
-    if _lies_near_the_grid(format, matrix) if before is None else _has_changed(before, _corner(matrix)):
+    before = _recorded_samples.get(module)
+    if _lies_near_the_grid(format, matrix) if before is None else _has_changed(before, _corner_sample(matrix)):
         warnings.warn(
             "Some weights were rounded before and then changed, as by merging an adapter into dequantize(model). "
             f"Rounding them again to {format} loses a small change. Merge the adapter into the original float model, "

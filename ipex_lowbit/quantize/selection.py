@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from ..errors import unknown
 from ..formats import FORMATS, Format
-from ..nn.convert import has_matrix, obstacle
+from ..nn.convert import has_matrix, why_not_packable
 from ..nn.weight import PackedWeight
 from ..transformers_internals import Conv1D, declared_ties
 from .config import LowBitConfig
@@ -22,11 +22,11 @@ _VISION_NAMES = ("vision_model", "vision_tower", "visual", "multi_modal_projecto
 
 @dataclass
 class Target:
-    """Modules that share one weight, under all their names."""
+    """Holds the modules that share one weight, under all their names, and the format to pack it in."""
 
     modules: dict[str, Any]
     format: Format
-    note: str | None = None  # Why the format is not the one asked for.
+    note: str | None = None  # This says why the format is not the one asked for.
 
     @property
     def name(self) -> str:
@@ -40,11 +40,11 @@ class Target:
 @dataclass
 class Selection:
     targets: list[Target] = field(default_factory=list)
-    kept: dict[str, str] = field(default_factory=dict)  # The reason for each module that stays float.
+    kept: dict[str, str] = field(default_factory=dict)  # This gives the reason for each module that stays float.
 
 
 def matches(pattern: str, name: str) -> bool:
-    """A pattern is a glob or a run of whole dotted components, and covers what lies under it."""
+    """Returns whether a glob or a run of whole dotted components matches a module's name or a parent's."""
     return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
@@ -59,7 +59,7 @@ def check_patterns(model: nn.Module, config: LowBitConfig) -> None:
 
 
 def sharing_groups(model: nn.Module, loading: bool = False) -> list[dict[str, nn.Module]]:
-    """The modules that hold each weight matrix. While a model loads, its ties are only declared."""
+    """Groups the modules by the weight matrix that they share. While a model loads, its declared ties are used."""
     groups: dict[int, dict[str, nn.Module]] = {}
     source_of = dict(declared_ties(model)) if loading else {}
     for name, module in model.named_modules(remove_duplicate=False):
@@ -83,7 +83,7 @@ def _ask_each_model(model: nn.Module, getter: str) -> Iterable[Any]:
 
 
 def token_embeddings(model: nn.Module) -> set[nn.Module]:
-    """In a transformers model those of the input tokens; elsewhere any."""
+    """Returns the input token embeddings of transformers models, and every embedding outside such a model."""
     inside = {part for module in model.modules() if isinstance(module, PreTrainedModel) for part in module.modules()}
     found = [*_ask_each_model(model, "get_input_embeddings"), *set(model.modules()) - inside]
     return {module for module in found if isinstance(module, nn.Embedding)}
@@ -93,10 +93,10 @@ def _is_vision(name: str, module: nn.Module) -> bool:
     if name.rpartition(".")[2] in _VISION_NAMES:
         return True
     config = vars(module).get("config")
-    only_sees = (
+    is_vision_only = (
         hasattr(config, "patch_size") and not hasattr(config, "vocab_size") and not hasattr(config, "text_config")
     )
-    return only_sees or str(getattr(config, "model_type", "")).startswith("siglip")
+    return is_vision_only or str(getattr(config, "model_type", "")).startswith("siglip")
 
 
 class _Rules:
@@ -118,7 +118,7 @@ class _Rules:
         self.adapters = {
             part
             for module in model.modules()
-            for name in getattr(type(module), "adapter_layer_names", ())  # PEFT's tuner layers.
+            for name in getattr(type(module), "adapter_layer_names", ())  # PEFT's tuner layers have this attribute.
             for part in getattr(module, name).modules()
         }
 
@@ -131,10 +131,10 @@ class _Rules:
             return f"{type(module).__name__} has no packed form"
         if module in self.saved_as_floats:
             return "sentence-transformers saves it as floats"
-        return f"{self.reads[module]} reads its weight" if module in self.reads else obstacle(module)
+        return f"{self.reads[module]} reads its weight" if module in self.reads else why_not_packable(module)
 
     def override(self, group: dict[str, nn.Module]) -> Format | None:
-        """The last pattern that matches wins."""
+        """Returns the format that `overrides` gives the group, or None. The last pattern that matches wins."""
         found = [
             format for pattern, format in self.config.overrides.items() if any(matches(pattern, name) for name in group)
         ]

@@ -14,7 +14,7 @@ _METADATA = ("device", "dtype", "shape", "size", "ndim", "requires_grad")
 
 
 def _forward_code(kind: type) -> Iterator[CodeType]:
-    """`forward`, and the methods that it names, and so on."""
+    """Yields the code of `forward` and of every method that it refers to, directly or not."""
     waiting, seen = ["forward"], {"forward", "__init__", *dir(nn.Module)}
     while waiting:
         name = waiting.pop()
@@ -28,14 +28,14 @@ def _forward_code(kind: type) -> Iterator[CodeType]:
 
 
 def _attribute_loads(code: CodeType) -> list[str | None]:
-    """For each instruction, the attribute that it reads, if it reads one."""
+    """Returns, for each instruction, the attribute that it reads, or None."""
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     return [step.argval if step.opname in ("LOAD_ATTR", "LOAD_METHOD") else None for step in steps]
 
 
 @functools.cache
-def _reads(kind: type) -> set[str]:
-    """The attribute names x for which the class's forward takes the values of `....x.weight`."""
+def _weight_owners(kind: type) -> set[str]:
+    """Returns each attribute name x for which the class's forward reads the values of `x.weight`."""
     owners: set[str] = set()
     for code in _forward_code(kind):
         names = _attribute_loads(code) if "weight" in code.co_names else []
@@ -52,11 +52,11 @@ def _reads(kind: type) -> set[str]:
 
 
 def weight_reads(model: nn.Module) -> dict[nn.Module, str]:
-    """For each module whose weight is read, the class that reads it."""
+    """Maps each module whose weight a parent reads to the name of that parent's class."""
     found = {}
     for parent in model.modules():
         kind: type = type(parent)
-        for name, module in parent.named_modules(remove_duplicate=False) if _reads(kind) else ():
-            if name.rpartition(".")[2] in _reads(kind):
+        for name, module in parent.named_modules(remove_duplicate=False) if _weight_owners(kind) else ():
+            if name.rpartition(".")[2] in _weight_owners(kind):
                 found[module] = kind.__name__
     return found

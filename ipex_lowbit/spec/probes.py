@@ -28,7 +28,7 @@ def _agrees(run: Callable[[Tensor], Tensor], x: Tensor, expected: Tensor) -> boo
     try:
         with torch.no_grad():
             return torch.allclose(run(x.clone()), expected, rtol=1e-5, atol=1e-5)
-    except Exception:  # Foreign code that cannot take the probe is not what it was probed for.
+    except Exception:  # Code that fails on the probe does not compute the expected function.
         return False
 
 
@@ -46,7 +46,7 @@ def identify_activation(function: Any) -> str:
 
 
 def identify_norm(module: Any) -> tuple[Literal["rms", "layer"], float, float]:
-    """The kind, epsilon and weight offset of a norm over the last dimension."""
+    """Returns the kind, epsilon and weight offset of a norm over the last dimension."""
     own = {name: value for name, value in module._parameters.items() if value is not None}
     eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
     shape: Any = own["weight"].shape if "weight" in own else getattr(module, "normalized_shape", ())

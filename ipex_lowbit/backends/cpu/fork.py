@@ -14,7 +14,7 @@ import torch
 from .openmp import runtimes
 
 _PAUSE_SOFT = 1
-_FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC.
+_FORKED_WITHOUT_EXEC = 0x40  # This is Linux's PF_FORKNOEXEC.
 
 
 def _was_forked() -> bool:
@@ -46,7 +46,7 @@ class _ForkGuard:
 
 
 def _shut_down_pool(runtime: ctypes.CDLL) -> bool:
-    """The function is missing before gcc 9."""
+    """Shuts down the runtime's thread pool, and returns whether it could. Before gcc 9 it cannot."""
     return hasattr(runtime, "omp_pause_resource_all") and runtime.omp_pause_resource_all(_PAUSE_SOFT) == 0
 
 

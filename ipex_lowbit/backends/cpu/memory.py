@@ -1,4 +1,4 @@
-"""Memory for weights, which decoding reads from end to end for every token."""
+"""Allocates memory for weights, which decoding reads from end to end for every token."""
 
 import contextlib
 import ctypes
@@ -13,7 +13,7 @@ _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
 def advise(start: int, size: int, advice: str) -> None:
-    """madvise on the whole pages inside a range. It is a hint, and does nothing outside Linux."""
+    """Calls madvise on the whole pages inside a range. It is only a hint, and does nothing outside Linux."""
     first, end = -(-start // mmap.PAGESIZE) * mmap.PAGESIZE, (start + size) // mmap.PAGESIZE * mmap.PAGESIZE
     if _libc is not None and first < end:
         with contextlib.suppress(AttributeError):
@@ -21,7 +21,7 @@ def advise(start: int, size: int, advice: str) -> None:
 
 
 def empty_weight(shape: tuple[int, ...], dtype: torch.dtype = torch.uint8) -> Tensor:
-    """Huge pages, where the system has them, spare the TLB."""
+    """Allocates a tensor on huge pages where the system has them, which saves TLB misses."""
     with torch.inference_mode(False):
         tensor = torch.empty(shape, dtype=dtype, device="cpu")
     if tensor.nbytes >= _HUGE_PAGE:

@@ -8,7 +8,7 @@ import torch
 
 
 def runtimes() -> list[ctypes.CDLL]:
-    """Where OpenMP's functions are found: in the process's global scope, and among torch's own libraries."""
+    """Returns the libraries that expose OpenMP's functions: the process's global scope, and torch's own."""
     if sys.platform == "win32":
         return []
     libraries = (ctypes.CDLL(None), ctypes.CDLL(torch._C.__file__))

@@ -27,7 +27,10 @@ def installed_version() -> str | None:
 
 @functools.cache
 def functional() -> Any:
-    """Its `llm.functional`, or None. Beside another torch its import ends the process, so versions come first."""
+    """Returns the extension's `llm.functional`, or None.
+
+    The versions are compared first, because importing it with a different version of torch ends the process.
+    """
     version = installed_version()
     if version is None or version.split(".")[:2] != torch.__version__.split(".")[:2]:
         return None
@@ -41,7 +44,7 @@ def functional() -> Any:
 
 
 def _serves(device: torch.device) -> bool:
-    """Its CPU build has no ops for a GPU."""
+    """Returns whether the extension can run on the device. Its CPU build has no ops for a GPU."""
     return functional() is not None and (
         device.type == "cpu" or (device.type == "xpu" and "xpu" in str(installed_version()))
     )
@@ -76,11 +79,11 @@ def normalize(norm: Norm, x: Tensor) -> Tensor:
 
 
 def _rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """It works in place, on [tokens, heads, head_dim] with one row of angles per token."""
+    """Runs the extension's RoPE, which works in place on [tokens, heads, head_dim] with a row of angles per token."""
     tables = [each.expand(len(q), -1, -1).flatten(0, 1).float().contiguous() for each in (sin, cos)]
     flat = [each.flatten(0, 1).clone(memory_format=torch.contiguous_format) for each in (q, k)]
-    turned_q, turned_k = functional().rotary_embedding(*flat, *tables, cos.shape[-1], True)
-    return turned_q.reshape(q.shape), turned_k.reshape(k.shape)
+    rotated_q, rotated_k = functional().rotary_embedding(*flat, *tables, cos.shape[-1], True)
+    return rotated_q.reshape(q.shape), rotated_k.reshape(k.shape)
 
 
 def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:

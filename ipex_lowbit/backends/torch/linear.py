@@ -1,4 +1,4 @@
-"""Linears and embeddings by way of their dequantized weights."""
+"""Runs linears and embeddings by dequantizing their weights."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from ...formats.search import inverse
 
 
 def round_tokens(x: Tensor, input_scale: Tensor, static_scale: Tensor) -> tuple[Tensor, Tensor]:
-    """w8a8's activations: whole numbers within int8's range, as floats, and each token's step."""
+    """Rounds activations for w8a8. Returns whole numbers within int8's range, as floats, and each token's step."""
     x = x.float() * input_scale
     step = torch.where(static_scale == 0, x.abs().amax(-1, keepdim=True) / 127, static_scale)
     return (x * inverse(step)).round().clamp(-127, 127), step
@@ -34,9 +34,10 @@ def add_biases(linears: Sequence[Any], y: Tensor) -> Tensor:
 
 
 def project(linears: Sequence[Any], x: Tensor) -> Tensor:
-    """The outputs of linears side by side. Their weights are merged into matmuls of a bounded size."""
+    """Returns the linears' outputs side by side. Their weights are merged into matmuls of a bounded size."""
     if len(linears) > 1 and any(getattr(linear, "format_name", None) == "w8a8" for linear in linears):
-        return torch.cat([project((linear,), x) for linear in linears], -1)  # Each has its own rounding.
+        # Each w8a8 linear rounds the input differently.
+        return torch.cat([project((linear,), x) for linear in linears], -1)
     dtype = x.dtype
     if x.is_cpu and dtype != torch.float64:
         x = x.float()
@@ -59,7 +60,7 @@ def joined(parts: list[Tensor], dim: int) -> Tensor:
 
 
 def checked_ids(module: Any, ids: Tensor) -> Tensor:
-    """Flat ids. On a device a bad one trips the same assert as in a stock embedding, with no host sync."""
+    """Returns the ids flattened. On a GPU a bad id trips the same assert as in a stock embedding, with no host sync."""
     ids = ids.reshape(-1)
     return ids if ids.is_cpu else torch.arange(module.num_embeddings, device=ids.device).index_select(0, ids)
 

@@ -22,9 +22,9 @@ def normalize(norm: Norm, x: Tensor) -> Tensor:
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotate-half RoPE on the leading channels of [batch, tokens, heads, head_dim]."""
+    """Applies rotate-half RoPE to the leading channels of [batch, tokens, heads, head_dim]."""
     size = cos.shape[-1]
-    turning = heads[..., :size]
-    first, second = turning.chunk(2, -1)
-    turned = torch.addcmul(turning * cos[:, :, None], torch.cat([-second, first], -1), sin[:, :, None]).to(heads.dtype)
-    return turned if size == heads.shape[-1] else torch.cat([turned, heads[..., size:]], -1)
+    rotary = heads[..., :size]
+    first, second = rotary.chunk(2, -1)
+    rotated = torch.addcmul(rotary * cos[:, :, None], torch.cat([-second, first], -1), sin[:, :, None]).to(heads.dtype)
+    return rotated if size == heads.shape[-1] else torch.cat([rotated, heads[..., size:]], -1)

@@ -1,4 +1,4 @@
-"""What a GPU needs to be installed."""
+"""Checks for the GPU and for Triton."""
 
 import functools
 import importlib
@@ -12,7 +12,7 @@ def serves(device: torch.device) -> bool:
 
 
 def require_device(device: Any) -> None:
-    """Explains a request for an Intel GPU that cannot be met. Any other argument passes."""
+    """Raises a helpful error if `device` names an Intel GPU and none is available. Any other argument passes."""
     if (
         isinstance(device, str | torch.device)
         and str(device).partition(":")[0] == "xpu"
@@ -29,11 +29,11 @@ def require_device(device: Any) -> None:
 def why_no_triton() -> str | None:
     try:
         importlib.import_module("triton")
-    except Exception as error:  # A broken installation is as good as none.
+    except Exception as error:  # A broken installation counts as a missing one.
         return f"Triton cannot be imported ({error})"
     return None
 
 
 def kernels() -> Any:
-    """The Triton kernels, imported at first use."""
+    """Returns the module of Triton kernels, which is imported at first use."""
     return importlib.import_module(f"{__package__}.kernels")

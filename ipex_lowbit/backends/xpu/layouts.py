@@ -1,8 +1,8 @@
-"""Packed weights in the layout that a device's matmul wants, several linears to one buffer.
+"""Repacks weights into the layout that a device's matmul needs, with several linears in one buffer.
 
-`.to(device)` moves the stored bytes as they are. At first use a `MergedBuffer` repacks them and takes their place,
-leaving each packed matrix a view of its own rows. Whatever needs the stored layout again calls `release`. So there is
-one copy at a time, and the way back loses nothing.
+`.to(device)` moves the stored bytes as they are. At first use a `MergedBuffer` repacks them and replaces them, leaving
+each packed matrix with a view of its own rows. Code that needs the stored layout again calls `release`. So only one
+copy exists at a time, and converting back loses nothing.
 """
 
 from abc import ABC, abstractmethod
@@ -18,7 +18,7 @@ from .. import verification
 
 
 class Matrix(ABC):
-    """Whole panels of one format, in a device layout whose main tensor, `data`, is ordered by row."""
+    """Holds whole panels of one format in a device's layout. Its main tensor, `data`, is ordered by row."""
 
     data: Tensor
 
@@ -27,39 +27,41 @@ class Matrix(ABC):
 
     @abstractmethod
     def panels(self, rows: slice) -> Tensor:
-        """Those rows in the stored layout."""
+        """Returns the given rows in the stored layout."""
 
     @abstractmethod
     def lookup(self, ids: Tensor) -> Tensor:
-        """Those rows as floats, with their padding."""
+        """Returns the rows `ids` as floats, with their padding."""
 
     @abstractmethod
     def multiply(self, x: Tensor, rows: slice, linear: Any) -> Tensor:
-        """[tokens, cols] times those rows, of which `linear` owns the first."""
+        """Multiplies [tokens, cols] by the given rows. `linear` is the layer that owns the first of them."""
 
 
 class MergedBuffer:
+    """Holds several packed matrices, its members, as consecutive rows of one matrix in a device's layout."""
+
     def __init__(self, members: Sequence[Any], layout: type[Matrix]) -> None:
         format, cols, end = members[0].format, members[0].cols, 0
         self.spans = list[slice]()
         with torch.inference_mode(False), torch.no_grad():
             self.matrix = layout(format, torch.cat([format.panels(each.packed(), cols) for each in members]), cols)
             data = self.matrix.data.view(self.matrix.rows, -1)
-            for place, member in enumerate(members):
+            for merged_index, member in enumerate(members):
                 self.spans.append(slice(end, end := end + ceil_div(member.rows, PANEL) * PANEL))
-                member.merged, member.place, member.data = self, place, data[self.spans[-1]]
+                member.merged, member.merged_index, member.data = self, merged_index, data[self.spans[-1]]
 
     def release(self, member: Any) -> Tensor:
-        """Gives a member its stored layout back."""
+        """Converts a member back to the stored layout, and returns its bytes."""
         with verification.lock, torch.inference_mode(False), torch.no_grad():
             if member.merged is self:
-                panels = self.matrix.panels(self.spans[member.place])
+                panels = self.matrix.panels(self.spans[member.merged_index])
                 member.data, member.merged = member.format.from_panels(panels, member.rows, member.cols), None
             return member.packed()
 
     def project(self, linears: Sequence[Any], x: Tensor) -> Tensor:
-        """The outputs of neighbouring members side by side, without biases."""
-        spans = [self.spans[linear.matrix.place] for linear in linears]
+        """Returns the outputs of consecutive members side by side, without biases."""
+        spans = [self.spans[linear.matrix.merged_index] for linear in linears]
         first = spans[0].start
         y = self.matrix.multiply(x, slice(first, spans[-1].stop), linears[0])
         if not any(linear.out_features % PANEL for linear in linears):
@@ -71,8 +73,8 @@ class MergedBuffer:
 
 
 def shared_buffer(modules: Sequence[Any]) -> MergedBuffer | None:
-    """The merged that holds these modules next to each other, if one does."""
+    """Returns the buffer that holds these modules' matrices consecutively, or None if there is none."""
     members = [module.matrix for module in modules]
-    merged, first = members[0].merged, members[0].place
-    together = all(each.merged is merged and each.place == first + step for step, each in enumerate(members))
+    merged, first = members[0].merged, members[0].merged_index
+    together = all(each.merged is merged and each.merged_index == first + step for step, each in enumerate(members))
     return merged if together else None

@@ -20,7 +20,7 @@ _GEMV_TOKENS = 8
 
 
 class PanelMatrix(Matrix):
-    """The stored layout, which the Triton kernels read as it is."""
+    """Keeps the stored layout, which the Triton kernels read as it is."""
 
     def __init__(self, format: Format, panels: Tensor, cols: int) -> None:
         super().__init__(format, panels, cols)
@@ -45,7 +45,10 @@ class PanelMatrix(Matrix):
 
 
 def _compare(layout: type[Matrix], format: Format, device: torch.device) -> list[tuple[Tensor, Tensor]]:
-    """On a width that needs padding, and with the scales of both signs that the search gives."""
+    """Returns a layout's results paired with the expected ones, for its self-test.
+
+    The test matrix has a width that needs padding, and scales of both signs, as the scale search produces them.
+    """
     rows, cols = 3 * PANEL, 136
     packed = format.quantize(sample(rows, cols))
     weights, matrix = format.dequantize(packed, cols), layout(format, format.panels(packed, cols).to(device), cols)
@@ -57,7 +60,7 @@ def _compare(layout: type[Matrix], format: Format, device: torch.device) -> list
     pairs = []
     for tokens, dtype in ((1, torch.float16), (3, torch.float32), (19, torch.float16)):
         x = (sample(tokens, cols) * 60).round().clamp(-127, 127) / 64
-        x[:, 0] = 127 / 64  # These survive w8a8's rounding.
+        x[:, 0] = 127 / 64  # With this peak, w8a8 rounds these inputs exactly.
         pairs.append((matrix.multiply(x.to(device, dtype), slice(0, rows), unsmoothed), x @ weights.T))
     return pairs
 
@@ -77,14 +80,14 @@ def layout_for(format: Format, device: torch.device) -> type[Matrix] | None:
 
 
 def _mergeable(linears: Sequence[Any]) -> bool:
-    """w8a8's linears each round their input in a way of their own."""
+    """Returns whether the linears can share one matmul. w8a8 ones cannot, since each rounds its input differently."""
     names = {getattr(linear, "format_name", None) for linear in linears}
     distinct = len({getattr(linear, "matrix", None) for linear in linears}) == len(linears)
     return len(linears) == 1 or (len(names) == 1 and distinct and names.isdisjoint((None, "w8a8")))
 
 
 def settle(linears: Sequence[Any]) -> MergedBuffer | None:
-    """Repacks linears that read one input into one matrix, if they have a fast path."""
+    """Returns one buffer for linears that share an input, repacking them if needed, or None without a fast path."""
     if not hasattr(linears[0], "format") or not _mergeable(linears):
         return None
     with verification.lock:
@@ -124,8 +127,11 @@ def lookup_works(format: Format, device: torch.device) -> bool:
     )
 
 
-def _stored_rows(module: Any, ids: Tensor) -> Tensor:
-    """Plain torch takes a dozen launches, which only a few tokens feel."""
+def _lookup_in_stored_layout(module: Any, ids: Tensor) -> Tensor:
+    """Looks up rows in the stored layout.
+
+    Triton does it only for a few tokens, where the dozen launches that plain torch takes would be noticeable.
+    """
     format, width = module.format, module.embedding_dim
     if not 0 < ids.numel() <= _GEMV_TOKENS or not lookup_works(format, ids.device):
         return reference.embedding(module, ids)
@@ -138,11 +144,11 @@ def _stored_rows(module: Any, ids: Tensor) -> Tensor:
 
 
 def embedding(module: Any, ids: Tensor) -> Tensor:
-    """An embedding that is tied to a head is read from the head's layout."""
+    """Looks up rows. An embedding that is tied to an output head is read from the head's merged buffer."""
     with verification.lock:
         merged = shared_buffer((module,))
         if merged is None:
-            return _stored_rows(module, ids)
-        first = merged.spans[module.matrix.place].start
+            return _lookup_in_stored_layout(module, ids)
+        first = merged.spans[module.matrix.merged_index].start
         rows = merged.matrix.lookup(reference.checked_ids(module, ids) + first)
     return rows[:, : module.embedding_dim].to(module.dtype).reshape(*ids.shape, module.embedding_dim)

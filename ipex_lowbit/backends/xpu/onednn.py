@@ -13,13 +13,14 @@ from ...formats import BLOCK, PANEL, BlockFormat, Codes, Format
 from ..torch.linear import round_tokens
 from .layouts import Matrix
 
-_zero_points: weakref.WeakValueDictionary[Any, Tensor] = weakref.WeakValueDictionary()  # Shared by equal shapes.
+# Matrices of the same format and shape share one tensor of zero points.
+_zero_points: weakref.WeakValueDictionary[Any, Tensor] = weakref.WeakValueDictionary()
 
 
-def _in_parts(
+def _convert_in_parts(
     format: Format, panels: Tensor, cols: int, convert: Callable[[Codes], tuple[Tensor, ...]]
 ) -> list[Tensor]:
-    """Unpacks a little at a time, since codes are up to twice the size of the weights."""
+    """Unpacks and converts the panels a few at a time, since codes are up to twice the size of the packed weights."""
     assert isinstance(format, BlockFormat)
     parts = [convert(format.unpack(part)) for part in panels.split(format.rows_at_once(cols) // PANEL)]
     return [torch.cat(pieces) for pieces in zip(*parts, strict=True)]
@@ -29,7 +30,7 @@ def _padded(x: Tensor) -> Tensor:
     return F.pad(x, (0, -x.shape[1] % BLOCK)) if x.shape[1] % BLOCK else x.contiguous()
 
 
-class _ViaCodes(Matrix):
+class _RepackedMatrix(Matrix):
     format: BlockFormat
 
     @abstractmethod
@@ -48,58 +49,58 @@ class _ViaCodes(Matrix):
         return self.format.weights(self.codes(ids))
 
 
-class Int4Matrix(_ViaCodes):
-    """x @ ((q - zero) * scale).T, with q as int32 [rows, cols / 8] and the scales as [blocks, rows].
+class Int4Matrix(_RepackedMatrix):
+    """Computes x @ ((q - zero) * scale).T, with q as int32 [rows, cols / 8] and the scales as [blocks, rows].
 
-    asym_int4 adds its minimums times the activations' block sums. A sym_int8 row is two rows with one scale: the
-    high nibbles with zero point 8, which count sixteen times, and the low nibbles with zero point 0.
+    asym_int4 adds its minimums times the activations' block sums. A sym_int8 row is two rows with one scale: the high
+    nibbles with zero point 8, which count sixteen times, and the low nibbles with zero point 0.
     """
 
     def __init__(self, format: Format, panels: Tensor, cols: int) -> None:
         super().__init__(format, panels, cols)
-        self.halves = format.code_bits // 4
+        self.nibbles_per_code = format.code_bits // 4
 
         def convert(matrix: Codes) -> tuple[Tensor, ...]:
             codes = matrix.codes.flatten(1)
-            nibbles = torch.stack([codes >> 4, codes & 15], 1).flatten(0, 1) if self.halves == 2 else codes
+            nibbles = torch.stack([codes >> 4, codes & 15], 1).flatten(0, 1) if self.nibbles_per_code == 2 else codes
             data = (nibbles[:, ::2] | (nibbles[:, 1::2] << 4)).contiguous().view(torch.int32)
             return data, *(part for part in matrix[1:] if part is not None)
 
-        self.data, scales, *minimums = _in_parts(format, panels, cols, convert)
-        self.scales = scales.T[..., None].expand(-1, -1, self.halves).flatten(1).contiguous()
+        self.data, scales, *minimums = _convert_in_parts(format, panels, cols, convert)
+        self.scales = scales.T[..., None].expand(-1, -1, self.nibbles_per_code).flatten(1).contiguous()
         self.minimums = minimums[0].T.contiguous() if minimums else None
-        zeros = torch.tensor([0] if minimums else [8, 0][: self.halves], dtype=torch.int8, device="cpu")
+        zeros = torch.tensor([0] if minimums else [8, 0][: self.nibbles_per_code], dtype=torch.int8, device="cpu")
         repeated = zeros.to(panels.device).repeat(len(self.scales), self.rows)
         self.zeros = _zero_points.setdefault((format.name, self.scales.shape, panels.device), repeated)
 
     def codes(self, rows: slice | Tensor) -> Codes:
-        stored = self.data.view(torch.uint8).view(self.rows, self.halves, -1)[rows]
+        stored = self.data.view(torch.uint8).view(self.rows, self.nibbles_per_code, -1)[rows]
         nibbles = torch.stack([stored & 15, stored >> 4], -1).flatten(2)
-        codes = (nibbles[:, 0] << 4) | nibbles[:, 1] if self.halves == 2 else nibbles[:, 0]
+        codes = (nibbles[:, 0] << 4) | nibbles[:, 1] if self.nibbles_per_code == 2 else nibbles[:, 0]
         minimums = None if self.minimums is None else self.minimums.T[rows]
-        return Codes(codes.unflatten(1, (-1, BLOCK)), self.scales.T[:: self.halves][rows], minimums)
+        return Codes(codes.unflatten(1, (-1, BLOCK)), self.scales.T[:: self.nibbles_per_code][rows], minimums)
 
     def multiply(self, x: Tensor, rows: slice, linear: Any) -> Tensor:
-        if x.dtype != torch.float16:  # The op wants the scales' own dtype. Each token is brought into its range.
+        if x.dtype != torch.float16:  # The op needs x in the scales' dtype, so each token is scaled into fp16's range.
             peak = x.abs().amax(1, keepdim=True).float().clamp_min(1e-30)
             return (self.multiply((x / peak).half(), rows, linear) * peak).to(x.dtype)
-        x, span = _padded(x), slice(rows.start * self.halves, rows.stop * self.halves)
+        x, span = _padded(x), slice(rows.start * self.nibbles_per_code, rows.stop * self.nibbles_per_code)
         scales, zeros = self.scales[:, span].contiguous(), self.zeros[:, span].contiguous()
-        with torch.xpu.device(x.device):  # The op runs on the current device, whatever its arguments'.
+        with torch.xpu.device(x.device):  # The op runs on the current device, not on its arguments' device.
             y = torch.ops.aten._weight_int4pack_mm_with_scales_and_zeros(x, self.data[span], BLOCK, scales, zeros)
-        if self.halves == 2:
+        if self.nibbles_per_code == 2:
             return torch.add(y[:, 1::2], y[:, ::2], alpha=16)
         return (
             y if self.minimums is None else torch.addmm(y, x.unflatten(1, (-1, BLOCK)).sum(2), self.minimums[:, rows])
         )
 
 
-class Int8Matrix(_ViaCodes):
-    """w8a8 as plain int8 rows."""
+class Int8Matrix(_RepackedMatrix):
+    """Holds a w8a8 matrix as plain int8 rows."""
 
     def __init__(self, format: Format, panels: Tensor, cols: int) -> None:
         super().__init__(format, panels, cols)
-        self.data, self.scales = _in_parts(
+        self.data, self.scales = _convert_in_parts(
             format, panels, cols, lambda each: ((each.codes.flatten(1) ^ 128).view(torch.int8), each.scales)
         )
 

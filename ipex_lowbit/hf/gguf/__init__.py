@@ -1,1 +1,1 @@
-"""Opens GGUF files. Nothing but the file itself, with its other shards, has a say in the result."""
+"""Opens GGUF files. The result depends only on the file and its other shards."""

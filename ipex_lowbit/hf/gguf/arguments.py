@@ -14,7 +14,7 @@ from ..arguments import HUB_ARGUMENTS, default_dtype
 from .file import GgufFile, open_gguf
 from .model import GgufModel
 
-# They choose among a folder's files or its code, and a GGUF file leaves no choice.
+# These arguments choose among a folder's files or its code, and a GGUF file leaves no choice.
 _NO_EFFECT = ("low_cpu_mem_usage", "trust_remote_code", "use_safetensors", "weights_only", "code_revision")
 
 
@@ -35,7 +35,10 @@ def find_gguf(repository: Any, name: Any, arguments: dict[str, Any]) -> GgufFile
 
 
 def _take_common(source: GgufModel, arguments: dict[str, Any], default: torch.dtype) -> torch.dtype:
-    """Removes the dtype, which it returns, the changes to the config, which it makes, and what has no effect."""
+    """Consumes the arguments that both kinds of load share, and returns the dtype.
+
+    It applies those that change the config, and drops those that have no effect.
+    """
     for name in (*HUB_ARGUMENTS, *_NO_EFFECT):
         arguments.pop(name, None)
     for name in ("config", "state_dict", "quantization_config", "calibration"):

@@ -19,7 +19,7 @@ MAX_WIDTH = 1 << 24
 class Architecture:
     tensor_names: gguf.MODEL_ARCH
     model_type: str
-    windowed_model_type: str | None = None  # The type that has a sliding window in every layer.
+    windowed_model_type: str | None = None  # This model type has a sliding window in every layer.
     interleaved_heads: bool = False  # llama.cpp interleaves the two halves of each Q and K head.
 
 
@@ -29,7 +29,7 @@ ARCHITECTURES = {
     "qwen3": Architecture(gguf.MODEL_ARCH.QWEN3, "qwen3"),
 }
 
-# The values with which a key that we do not apply leaves the logits as they are.
+# We do not apply these keys. Each is accepted with the listed values, which leave the logits unchanged.
 _NEUTRAL = {
     "attention.causal": (True,),
     "attention.clamp_kqv": (0,),

@@ -25,7 +25,7 @@ class GgufFile:
 
 
 def _position(metadata: Metadata) -> tuple[int, int]:
-    """The shard's index, and the number of shards. A merged file has a count of 0."""
+    """Returns the shard's index and the number of shards. A merged file stores a count of 0, which means one."""
     count = metadata.integer("split.count", 1, least=0, most=MAX_SHARDS) or 1
     return metadata.integer("split.no", 0, least=0, most=count - 1), count
 
@@ -58,7 +58,7 @@ def _join_shards(name: str, given: Metadata, locate: Callable[[str], Path]) -> t
 
 
 def open_gguf(name: str, locate: Callable[[str], Path] = Path) -> GgufFile:
-    """`name` is that of a whole file or of any shard. `locate` gives the path of a file by its name."""
+    """Opens a whole file, or a sharded model by any of its shards. `locate` gives the path of a file by its name."""
     metadata, tensors = read_header(locate(name))
     if _position(metadata)[1] > 1:
         metadata, tensors = _join_shards(name, metadata, locate)

@@ -1,4 +1,4 @@
-"""Parses the header of one GGUF file. No count or length is believed before it is compared with the file's size."""
+"""Parses the header of one GGUF file. Every count and length is compared with the file's size before it is used."""
 
 import math
 import mmap
@@ -16,8 +16,8 @@ from .metadata import Metadata, Strings
 MAX_HEADER_BYTES = 64 << 20
 MAX_KEYS = 1 << 14
 MAX_TENSORS = 1 << 15
-MAX_ARRAY_ITEMS = 1 << 22  # In all arrays together.
-MAX_STRINGS = 1 << 21  # In all arrays together.
+MAX_ARRAY_ITEMS = 1 << 22  # This limit is for all arrays together.
+MAX_STRINGS = 1 << 21  # This limit is for all arrays together.
 MAX_NAME_BYTES = 1 << 10
 
 _NUMBERS = {
@@ -30,14 +30,14 @@ _LENGTH = struct.Struct("<Q")
 @dataclass(frozen=True)
 class StoredTensor:
     name: str
-    shape: tuple[int, ...]  # In torch's order, which is the reverse of the file's.
+    shape: tuple[int, ...]  # The shape is in torch's order, which is the reverse of the file's.
     type: GGMLQuantizationType
     path: Path
     start: int
-    size: int  # In bytes.
+    size: int  # The size is in bytes.
 
     def read(self) -> np.ndarray:
-        """The bytes, one row of them for each row of values."""
+        """Returns the tensor's bytes, with one row of bytes for each row of values."""
         data = np.fromfile(self.path, np.uint8, self.size, offset=self.start)
         if len(data) != self.size:
             raise CheckpointError(f"{self.path} was truncated while it was read.")
@@ -47,7 +47,7 @@ class StoredTensor:
 class _Parser:
     def __init__(self, path: Path, data: mmap.mmap) -> None:
         self.path, self.data, self.at = path, data, 0
-        self.subject = "the header"  # What is being read, for messages.
+        self.subject = "the header"  # Error messages use this to name what is being read.
         self.items = self.strings = 0
 
     def damaged(self, cause: str) -> CheckpointError:
@@ -123,7 +123,7 @@ class _Parser:
         return Metadata(self.path, values)
 
     def tensor(self, index: int) -> StoredTensor:
-        """Its `start` counts from the end of the header."""
+        """Parses one tensor's description. Its `start` counts from the end of the header."""
         self.subject = f"the name of tensor {index}"
         name = self.text(MAX_NAME_BYTES)
         self.subject = f"the tensor {name!r}"
@@ -138,7 +138,10 @@ class _Parser:
         return StoredTensor(name, shape, stored_type, self.path, start, math.prod(shape) // block * block_bytes)
 
     def place(self, tensors: list[StoredTensor], alignment: int) -> list[StoredTensor]:
-        """The tensors must tile the rest of the file, so a wrong type, shape or offset cannot pass unseen."""
+        """Returns the tensors with their offsets in the file.
+
+        They must tile the rest of the file exactly, so that a wrong type, shape or offset cannot pass unseen.
+        """
         base = end = self.at + -self.at % alignment
         placed = []
         for tensor in sorted(tensors, key=lambda each: each.start):

@@ -1,4 +1,4 @@
-"""A GGUF file's keys, read by type and range. It remembers which were read, so that the others can be refused."""
+"""Reads a GGUF file's keys by type and range, and records which were read, so that the others can be refused."""
 
 import reprlib
 import struct
@@ -11,13 +11,13 @@ import numpy as np
 
 from ...errors import CheckpointError
 
-REQUIRED: Any = object()  # As a default: the key must be there.
-ANY: Any = object()  # As a neutral value: the key changes nothing, whatever it holds.
+REQUIRED: Any = object()  # A key with this default must be in the file.
+ANY: Any = object()  # A key with this neutral value changes nothing, whatever it holds.
 
 
 @dataclass(frozen=True)
 class Strings:
-    """An array of strings as the file holds it. A vocabulary is decoded only once the cheaper checks have passed."""
+    """Holds an array of strings undecoded, so that a vocabulary is decoded only after the cheaper checks pass."""
 
     data: bytes
     count: int
@@ -40,7 +40,7 @@ def _shown(value: Any) -> str:
 
 
 class Metadata:
-    """A getter returns its default where the file lacks the key."""
+    """Holds a file's keys. Each getter returns its default if the file lacks the key."""
 
     def __init__(self, path: Path, values: dict[str, Any]) -> None:
         self.path, self.values = path, values

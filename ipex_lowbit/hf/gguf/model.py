@@ -19,7 +19,7 @@ from ...transformers_internals import class_made_by, tqdm
 from ..checkpoint import low_memory_init
 from ..conversion import finish
 from ..quantizer import register_with
-from ..stored import refuse_misfits
+from ..stored import refuse_mismatches
 from .config import architecture_of, model_config
 from .file import GgufFile
 from .header import StoredTensor
@@ -30,7 +30,7 @@ from .vocabulary import read_vocabulary
 
 
 class GgufModel:
-    """A file whose keys, and the names and shapes of whose tensors, have been checked. No weight is read yet."""
+    """Checks a file's keys and the names and shapes of its tensors. It reads weights only when asked to load."""
 
     def __init__(self, file: GgufFile) -> None:
         self.file, self.architecture, self.config = file, architecture_of(file), model_config(file)
@@ -41,7 +41,7 @@ class GgufModel:
             setattr(self.config, f"{role}_token_id", self.vocabulary.roles.get(role))
 
     def _match_tensors(self) -> dict[str, StoredTensor | torch.Size]:
-        """The tensor for each parameter, or the shape of a bias that the model has and no layer in the file does."""
+        """Maps each parameter to its stored tensor, or to its shape if it is a bias that no layer in the file has."""
         with torch.device("meta"):
             model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(self.config))
         names = gguf.get_tensor_name_map(self.architecture.tensor_names, self.config.num_hidden_layers)
@@ -58,7 +58,7 @@ class GgufModel:
                 sources[key] = parameter.shape
             else:
                 missing.append(key)
-        refuse_misfits(missing, misshapen)
+        refuse_mismatches(missing, misshapen)
         if left:
             raise CheckpointError(
                 f"{self.file.path} holds tensors that {type(model).__name__} has no place for, "
@@ -67,7 +67,7 @@ class GgufModel:
         return sources
 
     def change_config(self, changes: dict[str, Any]) -> None:
-        """The tensors must fit the changed config too."""
+        """Applies changes to the config, and checks that the tensors still fit it."""
         if changes:
             self.config.update(changes)
             self.sources = self._match_tensors()
@@ -91,7 +91,7 @@ class GgufModel:
             model.generation_config.suppress_tokens = self.vocabulary.suppressed or None
 
     def load_float(self, auto_class: Any, dtype: torch.dtype, *args: Any, **arguments: Any) -> Any:
-        """A stock model of the kind that `auto_class` makes. `arguments` go to transformers' `from_pretrained`."""
+        """Returns a stock model of the kind that `auto_class` makes. `arguments` go to its `from_pretrained`."""
         if (name := class_made_by(auto_class, self.config.model_type)) is None:
             raise CheckpointError(f"{self.file.path} holds a model that {auto_class.__name__} does not open.")
         state = {key: self._floats(key, dtype) for key in tqdm(list(self.sources), desc="Decoding weights")}
@@ -105,7 +105,7 @@ class GgufModel:
         return loaded
 
     def load_packed(self, options: dict[str, Any], dtype: torch.dtype, attn_implementation: str | None) -> Any:
-        """With `low_bit` among the options every matrix gets that format; otherwise each keeps the file's."""
+        """Returns a packed model. `options["low_bit"]` sets every matrix's format; without it each keeps the file's."""
         config = LowBitConfig(**options)
         if config.static_activations:
             raise ValueError("static_activations needs calibration data, and that needs the original float model.")

@@ -7,11 +7,11 @@ from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKEN
 
 @dataclass(frozen=True)
 class PreTokenizer:
-    patterns: tuple[str, ...] = ()  # Each cuts the pieces that the one before has left.
-    gpt2_words: bool = False  # GPT-2's own pattern follows them.
+    patterns: tuple[str, ...] = ()  # Each pattern splits the pieces that the one before has left.
+    gpt2_words: bool = False  # If this is set, GPT-2's own pattern runs after `patterns`.
     last_patterns: tuple[str, ...] = ()
     whole_words: bool = False  # A word that is in the vocabulary is one token, whatever the merges would make of it.
-    adds_bos: bool = False  # Unless the file says otherwise.
+    adds_bos: bool = False  # The file may override this default.
 
 
 def _each(names: str, settings: PreTokenizer) -> dict[str, PreTokenizer]:

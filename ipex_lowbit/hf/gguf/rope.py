@@ -20,8 +20,8 @@ def _yarn(file: GgufFile, context: int) -> dict[str, Any]:
     return parameters | ({} if metadata.flag(f"{prefix}.yarn_truncate", True) else {"truncate": False})
 
 
-def _divided(file: GgufFile, head_dim: int, context: int) -> dict[str, Any]:
-    """Llama 3's scaling is stored as one divisor for each frequency, which is what longrope takes."""
+def _llama3_scaling(file: GgufFile, head_dim: int, context: int) -> dict[str, Any]:
+    """Returns Llama 3's scaling as longrope parameters. GGUF stores a divisor per frequency, as longrope takes it."""
     tensor = file.tensors[DIVISORS]
     divisors = decode(tensor, tensor.read()).tolist() if tensor.shape == (head_dim // 2,) else []
     if not divisors or not all(1e-3 <= each <= 1e9 for each in divisors):
@@ -37,14 +37,14 @@ def _divided(file: GgufFile, head_dim: int, context: int) -> dict[str, Any]:
 
 
 def rope_parameters(file: GgufFile, head_dim: int, context: int) -> dict[str, Any]:
-    """As in llama.cpp, a factor without a type is linear scaling, and a factor of 0 is no scaling."""
+    """Returns the RoPE settings. As in llama.cpp, a factor without a type is linear, and 0 means no scaling."""
     metadata, prefix = file.metadata, f"{file.architecture}.rope"
     parameters = {"rope_theta": metadata.number(f"{prefix}.freq_base", 1e4, least=2, most=1e30)}
     kind = metadata.text(f"{prefix}.scaling.type", "linear")
     if kind not in ("none", "linear", "yarn"):
         raise metadata.refusal(f"{prefix}.scaling.type", "is a RoPE scaling that ipex-lowbit does not apply")
     factor = 0.0
-    for key in (f"{prefix}.scale_linear", f"{prefix}.scaling.factor"):  # The newer key has the last word.
+    for key in (f"{prefix}.scale_linear", f"{prefix}.scaling.factor"):  # The newer key wins.
         if 0 < (factor := metadata.number(key, factor, least=0, most=1e9)) < 1e-3:
             raise metadata.refusal(key, "is too small for a RoPE scaling factor")
     if kind == "yarn":
@@ -55,4 +55,4 @@ def rope_parameters(file: GgufFile, head_dim: int, context: int) -> dict[str, An
         return {"rope_type": "default"} | parameters
     if "rope_type" in parameters:
         raise CheckpointError(f"{file.path} asks for {kind} RoPE scaling on top of {DIVISORS}, which is not applied.")
-    return parameters | _divided(file, head_dim, context)
+    return parameters | _llama3_scaling(file, head_dim, context)

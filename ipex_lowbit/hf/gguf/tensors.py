@@ -19,7 +19,7 @@ _HALVES = {"F16": "fp16", "BF16": "bf16"}
 
 
 def read_rows(tensor: StoredTensor, interleaved_heads: int | None) -> np.ndarray:
-    """The tensor's bytes, with the rows of each head in transformers' order."""
+    """Returns the tensor's bytes, with the rows of each head in transformers' order."""
     rows = tensor.read()
     if interleaved_heads is None:
         return rows
@@ -43,7 +43,7 @@ def lossless_format(tensor: StoredTensor) -> Format | None:
 
 
 def nearest_format(tensor: StoredTensor) -> Format:
-    """One that holds the same values, or else one with more bits, so that the second rounding adds little."""
+    """Returns a format that holds the same values, or else one with more bits, so that rounding again adds little."""
     bits = 8 * tensor.size / math.prod(tensor.shape)
     return lossless_format(tensor) or FORMATS["asym_int5" if bits < 5 else "sym_int8" if bits < 16 else "fp16"]
 

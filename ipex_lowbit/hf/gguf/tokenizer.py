@@ -16,7 +16,7 @@ from .vocabulary import PREFIX, Vocabulary
 _SPACE = "\u2581"
 _TEMPLATE = "tokenizer.chat_template"
 _INFILL = ("fim_pre", "fim_suf", "fim_mid", "fim_pad", "fim_rep", "fim_sep", "prefix", "suffix", "middle")
-# The values with which a key that we do not apply leaves the ids as they are.
+# We do not apply these keys. Each is accepted with the listed values, which leave the token ids unchanged.
 _NEUTRAL = {
     **{f"{role}_token_id": ANY for role in (*_INFILL, "cls")},
     **dict.fromkeys(("pre", "scores", "merges", "token_type_count", "clean_spaces"), ANY),
@@ -36,7 +36,7 @@ def _merges(metadata: Metadata, ids: dict[str, int]) -> list[tuple[str, str]]:
 
 
 def _byte_level(file: GgufFile, vocabulary: Vocabulary) -> tuple[Tokenizer, list[Any], bool]:
-    """The tokenizer, its normalizers, and whether it adds BOS where the file does not say."""
+    """Returns a byte-level BPE tokenizer, its normalizers, and whether it adds BOS if the file does not say."""
     name = file.metadata.text(f"{PREFIX}pre", "") or ("qwen2" if file.architecture.startswith("qwen") else "gpt-2")
     if name not in PRE_TOKENIZERS:
         raise file.metadata.refusal(f"{PREFIX}pre", "is a pre-tokenizer that ipex-lowbit does not know")
@@ -55,7 +55,7 @@ def _byte_level(file: GgufFile, vocabulary: Vocabulary) -> tuple[Tokenizer, list
 
 
 def _sentencepiece(file: GgufFile, vocabulary: Vocabulary) -> tuple[Tokenizer, list[Any], bool]:
-    """The pair that merges first is the one whose result has the highest score."""
+    """Returns the same as `_byte_level`, for SentencePiece: the pair whose result scores highest merges first."""
     tokens, unknown = vocabulary.tokens, vocabulary.roles.get("unk")
     scores = file.metadata.array(f"{PREFIX}scores", [0] * len(tokens), integers=False, length=len(tokens))
     merges = generate_merges(vocabulary.ids, dict(zip(tokens, scores, strict=True)))
@@ -70,8 +70,8 @@ def _sentencepiece(file: GgufFile, vocabulary: Vocabulary) -> tuple[Tokenizer, l
 _MODELS = {"gpt2": _byte_level, "llama": _sentencepiece}
 
 
-def _framing(metadata: Metadata, vocabulary: Vocabulary, adds_bos: bool) -> Any:
-    """Puts BOS before a text and EOS after it, as the file asks."""
+def _post_processor(metadata: Metadata, vocabulary: Vocabulary, adds_bos: bool) -> Any:
+    """Returns a post-processor that puts BOS before a text and EOS after it, as the file asks."""
     added = {}
     for role, default in (("bos", adds_bos and "bos" in vocabulary.roles), ("eos", False)):
         if metadata.flag(key := f"{PREFIX}add_{role}_token", default):
@@ -104,7 +104,7 @@ def build_tokenizer(file: GgufFile, vocabulary: Vocabulary, context: int) -> Any
     core, steps, adds_bos = _MODELS[kind](file, vocabulary)
     if steps := [normalizers.NFC()] * metadata.flag(f"{PREFIX}normalizer.nfc", False) + steps:
         core.normalizer = normalizers.Sequence(steps)
-    core.post_processor = _framing(metadata, vocabulary, adds_bos)
+    core.post_processor = _post_processor(metadata, vocabulary, adds_bos)
     templates = _chat_templates(metadata)
     metadata.refuse_unread(PREFIX, _NEUTRAL)
     core.add_special_tokens([AddedToken(tokens[index], normalized=False, special=True) for index in vocabulary.control])

@@ -11,7 +11,7 @@ from .metadata import Metadata
 PREFIX = "tokenizer.ggml."
 MAX_TOKEN_LENGTH = 1 << 12
 
-_ROLES = {"unk": "unknown", "pad": "padding", "sep": "seperator"}  # Spelled as the format spells it.
+_ROLES = {"unk": "unknown", "pad": "padding", "sep": "seperator"}  # GGUF itself spells it "seperator".
 _ROLES |= {role: role for role in ("bos", "eos", "eot", "eom", "mask")}
 _SENTENCEPIECE_IDS = {"unk": 0, "bos": 1, "eos": 2}
 _NO_TOKEN = (1 << 32) - 1
@@ -33,11 +33,11 @@ _TURN_ENDS = (
 class Vocabulary:
     ids: dict[str, int]
     tokens: list[str]
-    roles: dict[str, int]  # The id of "bos", "eos" and so on, for those that the file has.
+    roles: dict[str, int]  # This maps "bos", "eos" and so on to their ids, for the roles that the file has.
     stops: list[int]  # Generation ends after any of these.
     suppressed: list[int]
-    control: list[int]  # These match whole, and decoding may skip them.
-    user_defined: list[int]  # These match whole, and are ordinary text.
+    control: list[int]  # These tokens are never split, and decoding may skip them.
+    user_defined: list[int]  # These tokens are never split, and decode as ordinary text.
 
 
 def _roles(metadata: Metadata, size: int) -> dict[str, int]:
@@ -54,7 +54,7 @@ def _roles(metadata: Metadata, size: int) -> dict[str, int]:
 
 
 def read_vocabulary(metadata: Metadata, size: int) -> Vocabulary:
-    """`size` is the number of rows in the embedding. A file without tokens still has ids for their roles."""
+    """Reads the vocabulary of an embedding with `size` rows. A file without tokens may still give ids for roles."""
     listed = metadata.texts(f"{PREFIX}tokens", [], most=size)
     tokens = [token or f"[EMPTY_{index}]" for index, token in enumerate(listed)]
     if max(map(len, tokens), default=0) > MAX_TOKEN_LENGTH:

@@ -1,4 +1,4 @@
-"""SmoothQuant (Xiao et al., 2023): dividing an input channel and multiplying its weights moves its outliers."""
+"""SmoothQuant (Xiao et al., 2023) moves an input channel's outliers into the weights, by scaling the two inversely."""
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ def _rounding_error(x: Tensor, weights: Tensor, divisors: Tensor, largest: Tenso
 
 
 def choose_divisors(statistics: Statistics, matrices: list[Tensor], alpha: float, static: bool) -> Tensor:
-    """One divisor per input channel of matrices that read the same input; ones where smoothing would not help."""
+    """Returns a divisor per input channel for matrices that share an input, or ones if smoothing would not help."""
     largest = statistics.largest
     columns = torch.stack([matrix.abs().amax(0).float().cpu() for matrix in matrices]).amax(0)
     # A channel that was quiet in the calibration data need not be quiet in use, so none counts as below the median.

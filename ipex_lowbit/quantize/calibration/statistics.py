@@ -13,12 +13,12 @@ _FORMS = "an iterable of model inputs: dicts of tensors, or tensors of token ids
 
 
 class Statistics:
-    """Per input channel. `sample` is a uniform draw of whole tokens, if one is kept."""
+    """Accumulates statistics per input channel. With `keep_sample`, `sample` is a uniform draw of whole tokens."""
 
     def __init__(self, keep_sample: bool) -> None:
         self.tokens, self.keep_sample = 0, keep_sample
         self.squares = self.largest = torch.zeros(())
-        self.sample, self._tickets = torch.empty(0), torch.empty(0)
+        self.sample, self._priorities = torch.empty(0), torch.empty(0)
         self._generator = torch.Generator().manual_seed(0)
 
     def add(self, x: Tensor) -> None:
@@ -29,8 +29,8 @@ class Statistics:
         self.squares = self.squares + x.square().sum(0).cpu()
         self.largest = torch.maximum(self.largest, x.abs().amax(0).cpu())
         if self.keep_sample:
-            tickets = torch.cat([self._tickets, torch.rand(len(x), generator=self._generator)])
-            self._tickets, kept = tickets.topk(min(_SAMPLE_TOKENS, len(tickets)))
+            priorities = torch.cat([self._priorities, torch.rand(len(x), generator=self._generator)])
+            self._priorities, kept = priorities.topk(min(_SAMPLE_TOKENS, len(priorities)))
             self.sample = torch.cat([self.sample, x.cpu()])[kept]
 
     @property
@@ -67,12 +67,12 @@ def _run(model: Any, item: Any) -> None:
         model(placed(item))
         return
     if "input_ids" not in item and hasattr(model, "get_text_features") and hasattr(model, "vision_model"):
-        model = model.vision_model  # Images alone, for a model with two towers.
+        model = model.vision_model  # The item holds only images, so only the vision tower runs.
     model(**{name: placed(value) for name, value in item.items()})
 
 
 def gather(model: nn.Module, keep_sample: dict[nn.Module, bool], data: Any) -> dict[nn.Module, Statistics]:
-    """Statistics for those of the modules that the data reaches. The model is left as it was."""
+    """Returns input statistics for each of the modules that the data reaches. The model is left as it was."""
     statistics = {module: Statistics(keep) for module, keep in keep_sample.items()}
     real_tokens: Any = None
 

@@ -6,6 +6,6 @@ import torch
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
-    """Triton launches on the current device, so that is set to the first argument's."""
+    """Launches a kernel on its first argument's device. Triton itself would use the current device."""
     with getattr(torch, args[0].device.type).device(args[0].device):
         kernel[grid](*args, **constants)

@@ -1,4 +1,4 @@
-"""Any block format, decoded from its stored panels: into a GEMV, into floats for a stock matmul, or row by row."""
+"""Triton kernels that decode any block format from its stored panels, for a GEMV, a stock matmul or a row lookup."""
 
 import torch
 import triton
@@ -17,7 +17,7 @@ def _weights(
     panel: tl.tensor, codebook: tl.tensor, lanes: tl.tensor, k: tl.tensor, cols: tl.tensor,
     BITS: tl.constexpr, HEADER: tl.constexpr, RUN: tl.constexpr, BF16: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """[rows `lanes`, columns `k`] of a panel; zero past the last column."""
+    """Decodes the rows `lanes` and columns `k` of a panel. Columns past the last one are zero."""
     lane, inside = lanes[:, None], (k < cols)[None, :]
     k = tl.where(inside, k[None, :], 0)
     block, column = panel + k // 32 * (HEADER + 64 * BITS), k % 32
@@ -98,7 +98,7 @@ def dequantize(format: Format, panels: Tensor, cols: int, dtype: torch.dtype) ->
 
 
 def lookup(format: Format, panels: Tensor, ids: Tensor, cols: int, dtype: torch.dtype) -> Tensor:
-    """`ids` are flat, contiguous and inside the table."""
+    """Decodes the rows `ids`, which must be flat, contiguous and inside the table."""
     out, (codebook, constants) = panels.new_empty(len(ids), cols, dtype=dtype), _layout(format, panels)
     grid = (len(ids), triton.cdiv(cols, _COLS))
     launcher.launch(_lookup, grid, panels, codebook, ids, out, panels.shape[1], cols, **constants)
