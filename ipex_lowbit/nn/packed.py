@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..formats.matrix import HasMatrix, PackedMatrix
 from ..introspection import is_patched
+from ..torch_internals import builtin_linear
 from ..transformers_internals import Conv1D
 from .casts import Conversion
 from .savers import saver_needs_values
@@ -69,7 +70,7 @@ class PackedModule(HasMatrix, nn.Module):
         """
         if type(weight) is not PackedWeight or torch.compiler.is_compiling() or not isinstance(x, Tensor):
             return False
-        return self.stock_class.forward is self._stock_forward and F.linear is torch._C._nn.linear
+        return self.stock_class.forward is self._stock_forward and F.linear is builtin_linear
 
     def _apply(self, fn: Conversion, recurse: bool = True) -> Any:
         weight = self._parameters.get("weight")

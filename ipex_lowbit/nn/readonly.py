@@ -7,7 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ..torch_internals import (
+    make_subclass,
+    make_wrapper_subclass,
+    no_torch_function,
+    schema_of,
+    tree_leaves,
+    tree_map_only,
+)
 
 aten = torch.ops.aten
 _dropping_writes: ContextVar[bool] = ContextVar("dropping_writes", default=False)
@@ -30,7 +38,7 @@ def writes_are_dropped() -> bool:
 class ReadOnly(Tensor):
     """A tensor whose operators all run on `plain()`. Its views are read-only too, and its copies are ordinary."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function
     wrapped: Tensor
 
     def __new__(cls, wrapped: Tensor, requires_grad: bool = False) -> Any:
@@ -44,9 +52,9 @@ class ReadOnly(Tensor):
         """Wraps a tensor and shares its memory, so that code which bypasses torch's dispatcher finds some to read."""
         with torch.inference_mode(False):  # A view of an ordinary tensor cannot be an inference tensor.
             if type(wrapped) is Tensor:
-                tensor = Tensor._make_subclass(cls, wrapped)
+                tensor = make_subclass(cls, wrapped)
             else:  # The tensor is a tracer's fake one, or another subclass.
-                tensor = Tensor._make_wrapper_subclass(
+                tensor = make_wrapper_subclass(
                     cls, wrapped.shape, wrapped.stride(), dtype=wrapped.dtype, device=wrapped.device
                 )
         tensor.wrapped = wrapped
@@ -68,9 +76,9 @@ class ReadOnly(Tensor):
         kwargs = kwargs or {}
         if func is aten.detach_.default:
             return args[0]
-        if func._schema.is_mutable and (target := _first_write_target(func, args, kwargs)) is not None:
+        if schema_of(func).is_mutable and (target := _first_write_target(func, args, kwargs)) is not None:
             if writes_are_dropped() or (func is aten.copy_.default and target.try_copy(args[1])):
-                return target if func._schema.returns else None
+                return target if schema_of(func).returns else None
             raise _edit_error(func.overloadpacket.__name__)
         # Inference mode leaves the decomposition of composite operators to the subclass.
         if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
@@ -132,7 +140,7 @@ def _edit_error(how: str) -> ValueError:
 
 def _first_write_target(func: Any, args: Any, kwargs: dict[str, Any]) -> ReadOnly | None:
     """Returns the first read-only tensor that an operator would write to, or None."""
-    declared = func._schema.arguments
+    declared = schema_of(func).arguments
     given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
     outputs = [given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write]
     return next((each for each in tree_leaves(outputs) if isinstance(each, ReadOnly)), None)

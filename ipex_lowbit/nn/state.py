@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..formats import FORMATS
 from ..formats.matrix import W8A8_SCALES, PackedMatrix
+from ..torch_internals import TO_COPY, without_subclass_torch_function
 from .readonly import ReadOnly, aten
 from .weight import PackedWeight
 
@@ -32,9 +33,9 @@ class PackedBytes(ReadOnly):
         return entry
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclass_torch_function():
             if func in _CASTS and isinstance(args[0], cls):
                 probe = func(args[0].wrapped.new_empty(0), *args[1:], **kwargs)
                 if isinstance(probe, Tensor) and probe.is_floating_point():
@@ -58,7 +59,7 @@ class PackedBytes(ReadOnly):
             return cls.of(args[0].weight)
         if func is aten.clone.default:
             return cls.of(copy.deepcopy(args[0].weight))
-        if func is aten._to_copy.default and kwargs.get("dtype") in (None, torch.uint8):
+        if func is TO_COPY and kwargs.get("dtype") in (None, torch.uint8):
             return cls.of(args[0].weight.to(kwargs.get("device") or args[0].device))
         if func.is_view or func in _QUERY_OPS or func.overloadpacket.__name__.endswith("_like"):
             return super().dispatch_read(func, args, kwargs)

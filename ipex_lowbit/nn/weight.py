@@ -7,12 +7,11 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 
 from .. import backends
 from ..formats import get_format
 from ..formats.matrix import Operand, PackedMatrix
+from ..torch_internals import SHALLOW_COPY_CHECK, TO_COPY, TRACER_TENSORS, swap_tensor_contents, without_torch_dispatch
 from .readonly import ReadOnly, aten, writes_are_dropped
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -67,7 +66,7 @@ class PackedWeight(ReadOnly):
         with torch.inference_mode(False):
             parameter = nn.Parameter(values.clone() if values.is_inference() else values.detach(), False)
         # `torch.utils.swap_tensors` does the same, but refuses while a view or a graph holds the packed tensor.
-        torch._C._swap_tensor_impl(self, parameter)
+        swap_tensor_contents(self, parameter)
         self.__class__, parameter.__class__ = parameter.__class__, self.__class__  # type: ignore[assignment]
         self.__dict__, parameter.__dict__ = parameter.__dict__, self.__dict__
         PackedWeight.replacements[0] += 1
@@ -136,7 +135,7 @@ class PackedWeight(ReadOnly):
         if not self.is_decoded:
             with torch.inference_mode(False):
                 values = self.plain()
-                with torch._C._DisableTorchDispatch():
+                with without_torch_dispatch():
                     Tensor.set_(self, values.untyped_storage(), 0, values.shape, values.stride())
             self.is_decoded = True
 
@@ -225,13 +224,13 @@ def _may_share_memory(tensor: Tensor, source: Tensor) -> bool:
         if isinstance(source, nn.Parameter):
             raise ValueError("A packed weight has no float memory that `.data =` could share. Assign its clone().")
         source._decode_into_own_memory()
-    return aten._has_compatible_shallow_copy_type.default.decompose(tensor, source)
+    return SHALLOW_COPY_CHECK.decompose(tensor, source)
 
 
 torch.serialization.add_safe_globals([_unpickle])
 # Only calls with a tensor subclass, or under a dispatch mode, reach this dispatch key.
 _library = torch.library.Library("aten", "IMPL")
-_library.impl("_has_compatible_shallow_copy_type", _may_share_memory, "PythonTLSSnapshot")
+_library.impl(SHALLOW_COPY_CHECK, _may_share_memory, "PythonTLSSnapshot")
 
 
 def _alias(weight: PackedWeight, flip: bool = False) -> Tensor:
@@ -269,7 +268,7 @@ def _select(weight: PackedWeight, dim: int, index: int) -> Tensor | None:
 
 
 def _is_traced(data: Tensor) -> bool:
-    return isinstance(data, FakeTensor | FunctionalTensor)
+    return isinstance(data, TRACER_TENSORS)
 
 
 # These operators need no decoded copy. A handler returns None for a case that does need one.
@@ -279,7 +278,7 @@ _VIEW_OPS: dict[Any, Callable[..., Tensor | None]] = {
     aten.t.default: lambda weight: _alias(weight, True),
     aten.transpose.int: lambda weight, first, second: _alias(weight, (first - second) % 2 == 1),
     aten.permute.default: lambda weight, order: _alias(weight, order[0] % 2 == 1),
-    aten._to_copy.default: _convert,
+    TO_COPY: _convert,
 }
 _PACKED_OPS: dict[Any, Callable[..., Tensor | None]] = _VIEW_OPS | {
     aten.mm.default: _multiply,

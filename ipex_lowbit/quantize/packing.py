@@ -6,6 +6,7 @@ from .. import backends
 from ..formats.base import NotFinite, TooLarge
 from ..fusion.layer import has_fused_decoder
 from ..state.codecs import CODECS
+from ..torch_internals import ConvBase
 from .config import LowBitConfig
 from .rounding_twice import warn_of_lost_change
 from .selection import Target
@@ -40,5 +41,5 @@ def expert_weights(model: nn.Module) -> dict[str, nn.Parameter]:
         f"{name}.{attribute}": parameter
         for name, module in model.named_modules()
         for attribute, parameter in module.named_parameters(recurse=False)
-        if parameter.ndim == 3 and min(parameter.shape) > 1 and not isinstance(module, nn.modules.conv._ConvNd)
+        if parameter.ndim == 3 and min(parameter.shape) > 1 and not isinstance(module, ConvBase)
     }

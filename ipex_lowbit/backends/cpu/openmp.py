@@ -6,12 +6,14 @@ import sys
 
 import torch
 
+from ...torch_internals import extension_path
+
 
 def runtimes() -> list[ctypes.CDLL]:
     """Returns the libraries that expose OpenMP's functions: the process's global scope, and torch's own."""
     if sys.platform == "win32":
         return []
-    libraries = (ctypes.CDLL(None), ctypes.CDLL(torch._C.__file__))
+    libraries = (ctypes.CDLL(None), ctypes.CDLL(extension_path()))
     return [each for each in libraries if hasattr(each, "omp_set_num_threads")]
 
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...formats import BLOCK, PANEL, BlockFormat, Codes, Format
+from ...torch_internals import int4_matmul, int8_matmul
 from ..torch.linear import round_tokens
 from .layouts import Matrix
 
@@ -87,7 +88,7 @@ class Int4Matrix(_RepackedMatrix):
         x, span = _padded(x), slice(rows.start * self.nibbles_per_code, rows.stop * self.nibbles_per_code)
         scales, zeros = self.scales[:, span].contiguous(), self.zeros[:, span].contiguous()
         with torch.xpu.device(x.device):  # The op runs on the current device, not on its arguments' device.
-            y = torch.ops.aten._weight_int4pack_mm_with_scales_and_zeros(x, self.data[span], BLOCK, scales, zeros)
+            y = int4_matmul(x, self.data[span], BLOCK, scales, zeros)
         if self.nibbles_per_code == 2:
             return torch.add(y[:, 1::2], y[:, ::2], alpha=16)
         return (
@@ -111,4 +112,4 @@ class Int8Matrix(_RepackedMatrix):
         codes, step = round_tokens(x, linear.input_scale, linear.static_scale)
         # cuda's `_int_mm` takes no fewer than 17 tokens.
         codes = F.pad(codes.to(torch.int8), (0, -x.shape[1] % BLOCK, 0, max(0, 32 - len(x)) if x.is_cuda else 0))
-        return (torch._int_mm(codes, self.data[rows].T)[: len(x)] * step * self.scales[rows, 0]).to(x.dtype)
+        return (int8_matmul(codes, self.data[rows].T)[: len(x)] * step * self.scales[rows, 0]).to(x.dtype)
