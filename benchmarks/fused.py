@@ -1,4 +1,4 @@
-"""Stops a run whose figures would not be those of the fused blocks."""
+"""Stops a run whose figures would not be those of the fused layers and the engine."""
 
 from typing import Any
 
@@ -11,3 +11,11 @@ def require_fused(model: Any) -> float:
     if report.fallback_calls or not 0 < report.fused_blocks == report.total_blocks:
         raise RuntimeError(f"Some block calls took the stock forward:\n{report}")
     return report.fused_blocks
+
+
+def require_engine(model: Any) -> float:
+    """The same for a model whose last `generate`, if it had one, must have run on the engine."""
+    blocks, report = require_fused(model), explain(model)
+    if report.decode_loop == "transformers":
+        raise RuntimeError(f"generate() took the stock loop, because {report.decode_loop_reason}.")
+    return blocks

@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 import torch
-from fused import require_fused
+from fused import require_engine
 from peer import llama_bench, smollm2
 from transformers import AutoTokenizer
 
@@ -83,7 +83,7 @@ def memory(args: argparse.Namespace) -> Rows:
             smollm2("135M"), torch.get_num_threads(), load_in_low_bit="sym_int4", kv_cache="sym_int8"
         ) as worker:
             worker.warm_up()
-            worker.measure(require_fused)
+            worker.measure(require_engine)
             return worker.measure(prefill_megabytes, tokens)
 
     yield from ratios({f"MB added by a prefill of {tokens:,}": partial(added, tokens) for tokens in (800, 8000)}, 1)
@@ -160,7 +160,7 @@ def main() -> None:
     for name in args.only:
         rows = list(suites[name](args))
         for model in LOADED.values():
-            require_fused(model)
+            require_engine(model)
         print(table(rows), end="\n\n", flush=True)
 
 

@@ -10,7 +10,7 @@ from statistics import median
 from typing import Any
 
 import torch
-from fused import require_fused
+from fused import require_engine
 from peer import GGUF_TYPES, llama_bench, smollm2
 
 from ipex_lowbit.measure.speed import Limits, Worker, decode_rate, median_ratio, prefill_rate, take_turns
@@ -41,7 +41,7 @@ def measure(size: str, args: argparse.Namespace, limits: Limits) -> Iterator[dic
                 prefill[label], decode[label] = partial(peer, "-p", 512, "-n", 0), partial(peer, "-p", 0, "-n", 64)
         rates = {"prefill": take_turns(prefill, args.rounds), "decode": take_turns(decode, args.rounds)}
         for name in args.low_bit:
-            workers[name].measure(require_fused)
+            workers[name].measure(require_engine)
     for name in list(prefill)[1:]:
         row: dict[str, Any] = {
             "model": size,

@@ -3,7 +3,8 @@
 
 #include <cstring>
 
-#include "checks.h"
+#include "layout.h"
+#include "step_checks.h"
 
 namespace lb {
 
@@ -45,11 +46,11 @@ i64 runnable_levels() {
 // The CPU is asked once, because cpuid takes microseconds in a virtual machine.
 const i64 kLevels = runnable_levels();
 
-// The block call whose unfinished work lies in this thread's scratch memory. There is none while `step` is 0.
+// The step whose unfinished work lies in this thread's scratch memory. There is none while `resume` is 0.
 struct PausedCall {
-  i64 step, level, threads;
-  Block block;
-  Call call;
+  i64 resume, level, threads;
+  Stack stack;
+  Step step;
 };
 thread_local PausedCall paused;
 
@@ -62,16 +63,18 @@ using namespace lb;
 
 i64 lb_abi_version() { return kAbiVersion; }
 
+const LayoutEntry* lb_layout() { return kLayout; }
+
 i64 lb_levels() { return kLevels; }
 
-i64 lb_block(i64 level, i64 threads, const Block* block, const Call* call, i64 step) {
-  Checks checks(kLevels, level, threads);
-  checks.block_call(block, call);
+i64 lb_step(i64 level, i64 threads, const Stack* stack, const Step* step, i64 resume) {
+  StepChecks checks(kLevels, level, threads);
+  checks.step_call(stack, step);
   if (checks.status()) return checks.status();
-  if (step && !resumes({step, level, threads, *block, *call})) return kBadStep;
-  paused.step = 0;
-  const i64 next = kBuilt[level]->block(*block, *call, step, int(threads));
-  if (next > 0) paused = {next, level, threads, *block, *call};
+  if (resume && !resumes({resume, level, threads, *stack, *step})) return kBadResume;
+  paused.resume = 0;
+  const i64 next = kBuilt[level]->step(*stack, *step, resume, int(threads));
+  if (next > 0) paused = {next, level, threads, *stack, *step};
   return next;
 }
 
@@ -80,7 +83,7 @@ i64 lb_linear(i64 level, i64 threads, const Linear* linear, void* input, void* o
   Checks checks(kLevels, level, threads);
   checks.linear_call(linear, {input, dtype}, {output, dtype}, tokens);
   if (checks.status()) return checks.status();
-  paused.step = 0;
+  paused.resume = 0;
   return kBuilt[level]->linear(*linear, {input, dtype}, {output, dtype}, tokens, int(threads));
 }
 

@@ -1,4 +1,5 @@
-// The C interface of the native core, mirrored by ipex_lowbit/backends/cpu/abi.py.
+// The C interface of the native core. ipex_lowbit/backends/cpu/abi.py declares the same structures, and
+// compares them with `lb_layout` when it loads the library.
 //
 // Every field is eight bytes wide, so no compiler pads a struct. Each function checks its arguments first
 // (checks.h), and writes nothing if it refuses them. It cannot see how much memory lies behind a pointer.
@@ -13,8 +14,8 @@ namespace lb {
 using i64 = std::int64_t;
 using u8 = std::uint8_t;
 
-constexpr i64 kAbiVersion = 2;
-constexpr i64 kMaxHeadDim = 512, kMaxWide = 32;
+constexpr i64 kAbiVersion = 3;
+constexpr i64 kMaxHeadDim = 512, kMaxOutliers = 32;
 
 enum Level : i64 { kPortable, kAvx2, kAvxVnni, kAvx512Vnni, kLevelCount };
 enum DType : i64 { kF32, kF16, kBF16, kBool };
@@ -34,9 +35,10 @@ enum Status : i64 {
   kBadGate = -11,
   kBadFlag = -12,
   kBadSize = -13,
-  kBadStep = -14,
+  kBadResume = -14,
   kBadIndex = -15,
   kNullPointer = -16,
+  kBadOp = -17,
 };
 
 // Weight formats; docs/checkpoints.md gives their bytes. kDense is a plain row-major float matrix.
@@ -61,6 +63,7 @@ enum CacheFormat : i64 { kCacheF32, kCacheF16, kCacheBF16, kCacheInt8, kCacheFp8
 enum NormKind : i64 { kNoNorm, kRmsNorm, kLayerNorm };
 enum Activation : i64 { kSilu, kGelu, kGeluTanh };
 enum Gate : i64 { kNoGate, kOwnGate, kPackedGate };
+enum Op : i64 { kAttention, kMlp };
 
 // Contiguous numbers in the caller's own dtype; absent when `data` is null.
 struct Array {
@@ -83,49 +86,106 @@ struct Norm {
   double eps, offset;
 };
 
-struct Branch {
-  Norm pre_norm, post_norm;
-  Array scale;
-  i64 scale_is_gate;  // One number that passes through tanh, rather than one per channel.
-};
-
-struct Block {
-  i64 width, heads, kv_heads, head_dim, window, cross, parallel;
+struct Attention {
+  i64 heads, kv_heads, head_dim, causal, cross;
+  i64 window;  // A causal token sees this many keys, its own included. 0 means all.
+  i64 rotary;  // Which of a sequence's `rotaries` applies, if the sequence has any.
   double scale, softcap;
-  Branch attention, mlp;
   i64 qkv_count;
   Linear qkv[3], out;
   Norm q_norm, k_norm;
   i64 qk_norm_spans_heads;
+};
+
+struct Mlp {
   Gate gate_kind;
   Activation activation;
   Linear gate, up, down;
 };
 
-// Rows are [batch][kv_heads][capacity]; the pointers address the oldest token in view.
-struct Cache {
-  u8 *keys, *values;
-  CacheFormat format;
-  i64 capacity, past;
-  const std::int32_t* wide;  // [kv_heads][wide_count]: key channels kept in fp16 beside the rounded row.
-  i64 wide_count;
+// x = sum_norm(x + post_norm(op(pre_norm(x))) * scale)
+struct Sublayer {
+  Op op;
+  const Attention* attention;
+  const Mlp* mlp;
+  Norm pre_norm, post_norm, sum_norm;
+  Array scale;
+  i64 scale_is_gate;  // The scale is one number that passes through tanh, rather than one per channel.
+  i64 shares_input;   // The op reads what the sublayer before it read.
+  i64 ends_layer;     // The result is rounded to the step's dtype, as a layer's output is.
 };
 
-struct Call {
-  Array input, output;
-  i64 batch, tokens, causal;
+// Sublayers in order. A whole language model also has an embedding before them and a head after them.
+struct Stack {
+  i64 width, sublayer_count;
+  const Sublayer* sublayers;
+  const Linear* embedding;
+  const float* codebook;  // The value of each of the embedding's integer codes.
+  double embedding_scale;
+  Norm final_norm;
+  const Linear* head;
+  double logit_softcap;
+};
+
+// One sequence's keys and values for one attention sublayer. Token t of a head lies in row
+// (t - origin) % capacity, and the heads lie `head_rows` rows apart. No token before `origin` is held.
+struct KVState {
+  u8 *keys, *values;
+  CacheFormat format;
+  i64 heads, head_dim, capacity, head_rows, origin;
+  i64 window;                    // Only the last window - 1 tokens are in view. 0 means all.
+  const std::int32_t* outliers;  // [heads][outlier_count]: key channels kept in fp16 beside the rounded row.
+  i64 outlier_count;
+};
+
+// RoPE's angles, as [rows][dim].
+struct Rotary {
   Array cos, sin;
-  i64 rotary_dim, rotary_batch_stride;
-  Array mask;
-  i64 mask_batch_stride, mask_head_stride, mask_token_stride;
-  Array source;  // Cross attention: the states that keys and values come from.
-  i64 source_tokens;
+  i64 rows, dim;
+};
+
+// Bools or additive floats, with one entry for each key in view. A mask replaces `causal` and `window`.
+struct Mask {
+  Array entries;
+  i64 head_stride, token_stride;
+};
+
+// One sequence's share of a step.
+struct Sequence {
+  i64 tokens, past;                // The new tokens, and those that came before them.
+  i64 source_tokens, source_past;  // The same for the source of cross attention.
+  const KVState* states;           // One for each attention sublayer. Without them nothing is remembered.
+  i64 state_count;
+  const Rotary* rotaries;
+  i64 rotary_count, rotary_row;  // The first new token has the angles of `rotary_row`.
+  Mask mask, cross_mask;
+  const u8* visible;  // Whether each of the first `visible_count` tokens may be attended to.
+  i64 visible_count;
+};
+
+// The new tokens of several sequences, end to end.
+struct Step {
+  const Sequence* sequences;
+  i64 sequence_count;
+  const i64* ids;  // For a stack with an embedding. Any other takes `input`.
+  Array input;
+  Array output;  // Its dtype is the step's. A stack with a head needs no `data` here.
+  Array source;  // The states that cross attention takes its keys and values from.
   Array mlp_row_scale;
-  Cache cache;  // Without `keys`, scratch memory holds this call's keys and values.
+  const i64* logit_tokens;  // The tokens whose logits are wanted, counted through the step.
+  i64 logit_count;
+  float* logits;
+  i64* best;  // If given, it gets the place of each row's first largest logit, or -1 if the row has a NaN.
+};
+
+// A structure's size, a field's offset or a constant's value.
+struct LayoutEntry {
+  const char* name;
+  i64 value, is_double;
 };
 
 struct Kernels {
-  i64 (*block)(const Block&, const Call&, i64 first_step, int threads);
+  i64 (*step)(const Stack&, const Step&, i64 resume, int threads);
   Status (*linear)(const Linear&, Array input, Array output, i64 tokens, int threads);
   Status (*quantize)(const Linear& target, Array source, const float* importance, int threads);
   void (*gather)(const Linear&, const float* codebook, const i64* ids, i64 count, Array output, int threads);
@@ -137,12 +197,14 @@ struct Kernels {
 
 extern "C" {
 LB_EXPORT lb::i64 lb_abi_version();
+// Everything above as this build has it. The last entry has no name.
+LB_EXPORT const lb::LayoutEntry* lb_layout();
 // One bit per Level that both this build and this CPU have. The calls below take one of them, and
 // return a Status.
 LB_EXPORT lb::i64 lb_levels();
-// A long call pauses now and then, so that Python can take a signal: a positive result is the step at which
-// the same thread calls again, with the same arguments and no other block or linear call in between.
-LB_EXPORT lb::i64 lb_block(lb::i64 level, lb::i64 threads, const lb::Block*, const lb::Call*, lb::i64 step);
+// A long step pauses now and then, so that Python can take a signal. The same thread then passes the positive
+// result as `resume`, with the same other arguments and no other step or linear call in between.
+LB_EXPORT lb::i64 lb_step(lb::i64 level, lb::i64 threads, const lb::Stack*, const lb::Step*, lb::i64 resume);
 LB_EXPORT lb::i64 lb_linear(lb::i64 level, lb::i64 threads, const lb::Linear*, void* input, void* output,
                             lb::DType dtype, lb::i64 tokens);
 LB_EXPORT lb::i64 lb_quantize(lb::i64 level, lb::i64 threads, const lb::Linear* target, void* source,

@@ -83,6 +83,15 @@ LB_INLINE void prefetch(const void* base, std::int64_t offset) {
 #endif
 }
 
+// For data that is needed a little later: it waits in the second-level cache.
+LB_INLINE void prefetch_far(const void* base, std::int64_t offset) {
+#if defined(__GNUC__)
+  __builtin_prefetch(reinterpret_cast<const char*>(reinterpret_cast<std::uintptr_t>(base) + offset), 0, 2);
+#else
+  prefetch(base, offset);
+#endif
+}
+
 // For data that is read once: it passes through without pushing the interpreter out of the cache.
 LB_INLINE void prefetch_once(const void* base, std::int64_t offset) {
 #if defined(__GNUC__)

@@ -1,9 +1,8 @@
-// The threads of one call, and the scratch memory that they work in.
+// The threads of one call.
 #pragma once
 
 #include <atomic>
 #include <chrono>
-#include <cstdlib>
 
 #include "api.h"
 
@@ -19,6 +18,23 @@ inline double seconds_now() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
+// Memory that a thread will read soon: the same `bytes` of each of a few streams. It fetches them while it
+// waits.
+struct Upcoming {
+  const u8* first = nullptr;
+  i64 streams = 0, stride = 0, bytes = 0;
+
+  // Fetches one more line of each stream, if any is left.
+  bool fetch_next() {
+    if (fetched_ >= bytes) return false;
+    for (i64 stream = 0; stream < streams; ++stream) prefetch_far(first, stream * stride + fetched_);
+    fetched_ += 64;
+    return true;
+  }
+
+  i64 fetched_ = 0;
+};
+
 // One thread's view of a parallel region. Every thread calls `each` with the same counts in the same order.
 // A stage ends when its tasks are done, not when all threads arrive, so a late thread holds up nobody.
 class Team {
@@ -32,7 +48,12 @@ class Team {
     });
   }
 
+  Upcoming upcoming;
+
   int rank() const { return rank_; }
+
+  // The first task of this thread's own run, in a stage of `count` tasks.
+  i64 first_task(i64 count) const { return ceil_div(rank_ % progress_.shares * count, progress_.shares); }
 
   // Runs task(0..count-1) across the team. Each thread has a run of neighbouring tasks, which keeps memory
   // streaming. Done with its own, it takes half of what another has left, which evens out fast and slow
@@ -42,6 +63,7 @@ class Team {
     const i64 end = base_ + count, shares = progress_.shares;
     for (i64 turn = 0, spins = 0; progress_.done.load(std::memory_order_acquire) < end; ++turn) {
       if (turn >= shares) {
+        if (upcoming.fetch_next()) continue;
         ++spins < kSpinsBeforeYield ? spin_once() : yield_thread();
         continue;
       }
@@ -84,78 +106,6 @@ class Team {
   Progress& progress_;
   int rank_;
   i64 base_ = 0;
-};
-
-// Hands out pieces of the calling thread's scratch memory, which is kept from call to call.
-class Arena {
- public:
-  // Runs `carve` twice: to add up the sizes, and to hand out pointers. False when memory ran out.
-  template <class Carve>
-  static bool lay_out(Carve carve) {
-    Arena sizing(0);
-    carve(sizing);
-    Memory& memory = own();
-    if (sizing.used_ > memory.size) {
-      memory.release();
-      const i64 size = sizing.used_ + lesser(sizing.used_ / 4, kKeptBytes / 16);
-      memory.data = std::malloc(size + kAlignment);
-      if (!memory.data) return false;
-      memory.size = size;
-    }
-    Arena arena(round_up(i64(reinterpret_cast<std::uintptr_t>(memory.data)), kAlignment));
-    carve(arena);
-    return true;
-  }
-
-  // Gives back what an unusually large call needed.
-  static void trim() {
-    if (own().size > kKeptBytes) own().release();
-  }
-
-  template <class T>
-  T* take(i64 count) {
-    const i64 address = base_ + used_;
-    used_ += round_up(count * i64(sizeof(T)), kAlignment);
-    return reinterpret_cast<T*>(address);
-  }
-
- private:
-  static constexpr i64 kAlignment = 64, kKeptBytes = i64(128) << 20;
-
-  struct Memory {
-    void* data = nullptr;
-    i64 size = 0;
-    void release() {
-      std::free(data);
-      data = nullptr;
-      size = 0;
-    }
-    ~Memory() { release(); }
-  };
-
-  static Memory& own() {
-    thread_local Memory memory;
-    return memory;
-  }
-
-  explicit Arena(i64 base) : base_(base) {}
-
-  i64 base_, used_ = 0;
-};
-
-// One equal piece of scratch memory for each thread of a team.
-struct PerThread {
-  u8* data;
-  i64 stride;
-
-  PerThread() = default;
-  PerThread(Arena& arena, int threads, i64 bytes)
-      : data(arena.take<u8>(threads * round_up(bytes, 64))), stride(round_up(bytes, 64)) {}
-
-  template <class T>
-  T* of(const Team& team) const {
-    return reinterpret_cast<T*>(data + team.rank() * stride);
-  }
 };
 
 }  // namespace

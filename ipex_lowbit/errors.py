@@ -12,6 +12,13 @@ class Unsupported(Exception):
     """A layer, or one call of it, cannot run fused. The message says why, and the stock forward runs instead."""
 
 
+class WeightsMoved(Unsupported):
+    """Another thread moved a weight while native code may have been reading it, so the result is not used."""
+
+    def __str__(self) -> str:
+        return "its weights moved during the call"
+
+
 class FallbackWarning(UserWarning):
     """Something takes a slower path than it could, or stays larger. Results are still right."""
 

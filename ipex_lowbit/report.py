@@ -9,6 +9,7 @@ from torch import nn
 
 from . import backends
 from .errors import Unsupported
+from .fusion.guards import ENGINE_SLOT
 from .fusion.layer import fused_forward
 from .models import is_described
 from .nn.convert import has_matrix
@@ -34,6 +35,10 @@ class Report:
     left_float: dict[str, str]
     fallbacks: dict[str, int]  # Calls, by reason.
     notes: list[str]
+    decode_loop: str | None = (
+        None  # Whose loop the last `generate` or `generate_batch` ran: "engine" or "transformers".
+    )
+    decode_loop_reason: str | None = None  # Why the engine did not serve it.
 
     def __repr__(self) -> str:
         rows = [
@@ -42,6 +47,10 @@ class Report:
             ("weights", f"{self.weight_bytes / 1e6:,.1f} MB, {self.quantized_fraction:.1%} of parameters quantized"),
             *((name, f"{count} modules") for name, count in Counter(self.formats.values()).items()),
             ("kv cache", self.kv_cache or "default"),
+            (
+                "decode loop",
+                ", because ".join(filter(None, (self.decode_loop or "not run yet", self.decode_loop_reason))),
+            ),
             ("fallback calls", str(self.fallback_calls)),
             *(("fallback", f"{count} calls: {reason}") for reason, count in self.fallbacks.items()),
             *(("other format", line) for line in _by_reason(self.format_reasons)),
@@ -67,7 +76,7 @@ def _blocks(model: nn.Module) -> dict[str, nn.Module]:
     """Described layers, and the members of any other stack of layers."""
     found: dict[str, nn.Module] = {}
     for name, module in model.named_modules():
-        if any(name.startswith(f"{outer}.") for outer in found):
+        if "" in found or any(name.startswith(f"{outer}.") for outer in found):
             continue
         stacked = name and isinstance(model.get_submodule(name.rpartition(".")[0]), nn.ModuleList)
         parts = list(module.modules())[1:]
@@ -79,7 +88,7 @@ def _blocks(model: nn.Module) -> dict[str, nn.Module]:
 def _why_unfused(layer: nn.Module, config: LowBitConfig | None) -> str | None:
     if forward := fused_forward(layer):
         try:
-            return forward.plan(layer).watch.hooked()
+            return forward.plan(layer).guards.hooked()
         except Unsupported as why:
             return str(why)
     if not is_described(layer):
@@ -120,6 +129,7 @@ def explain(model: nn.Module) -> Report:
         for parameter in model.parameters()
         if parameter.is_floating_point() and type(parameter) is not PackedWeight
     ]
+    slot = next((vars(module)[ENGINE_SLOT] for module in model.modules() if ENGINE_SLOT in vars(module)), None)
     quantized = sum(counts.values())
     devices = dict.fromkeys(parameter.device for parameter in model.parameters()) or {torch.device("cpu"): None}
     return Report(
@@ -141,4 +151,6 @@ def explain(model: nn.Module) -> Report:
         left_float=left_float,
         fallbacks=dict(fallbacks),
         notes=[note for device in devices for note in backends.notes_for(device)],
+        decode_loop=slot and slot.loop,
+        decode_loop_reason=slot and slot.reason,
     )

@@ -27,6 +27,11 @@ def hooks_registered() -> int:
     return RemovableHandle.next_id
 
 
+def is_functorch_active() -> bool:
+    """Whether `vmap` or another transform of `torch.func` is running, under which tensors have no values to read."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def extension_path() -> str:
     """Returns the path of torch's C extension, which links torch's native libraries."""
     return torch._C.__file__

@@ -1,23 +1,28 @@
-"""The private names of transformers that loading, saving and fusing rely on."""
+"""The private names of transformers that the package relies on."""
 
 import copy
 import re
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 from accelerate import dispatch_model
 from accelerate.hooks import AlignDevicesHook, remove_hook_from_module
 from torch import Tensor, nn
-from transformers import AttentionInterface, GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers import AttentionInterface, GenerationMixin, PreTrainedConfig, PreTrainedModel, masking_utils
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 from transformers.core_model_loading import ConversionOps
+from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
+from transformers.generation.utils import GENERATION_MODES_MAPPING, MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL
 from transformers.initialization import no_init_weights
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils import output_capturing
 from transformers.utils.logging import tqdm
 from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from .introspection import is_patched
 
 __all__ = [
     "Cache",
@@ -26,8 +31,10 @@ __all__ = [
     "DynamicCache",
     "DynamicLayer",
     "DynamicSlidingWindowLayer",
+    "GenerationOutput",
     "HfQuantizer",
     "QuantizationConfigMixin",
+    "RequestStatus",
     "no_init_weights",
     "register_quantization_config",
     "register_quantizer",
@@ -35,8 +42,13 @@ __all__ = [
 ]
 
 ATTENTION_SETTING = "_attn_implementation_internal"  # A config's attribute.
-PROCESSOR_FACTORY = "_get_logits_processor"  # A model's method, which `generate` calls on its own copy of the config.
 SDPA_MODULE = "transformers.integrations.sdpa_attention"
+# The arguments of `generate` that bear on the prompt alone.
+PROMPT_ARGUMENTS = {*MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL, "inputs_embeds", "token_type_ids"}
+_LOOP_METHODS = ("generate", "_sample", "_assisted_decoding", "_prefill", "_update_model_kwargs_for_generation")
+# Given any custom loop, these would drop the streamer and the tokenizer, and the modes that live on the Hub. Each has
+# the loop at this place among its arguments.
+_CUSTOM_LOOP_READERS = {"_extract_generation_mode_kwargs": 0, "_get_deprecated_gen_repo": 2}
 
 
 def attention_tables(value: object) -> tuple[dict[str, Any], ...]:
@@ -45,9 +57,94 @@ def attention_tables(value: object) -> tuple[dict[str, Any], ...]:
     return (registry._local_mapping, registry._global_mapping) if isinstance(value, AttentionInterface) else ()
 
 
-def has_stock_loop(model: Any) -> bool:
-    """Whether a model's `generate` and its sampling loop are the ones that all of transformers shares."""
-    return all(getattr(type(model), name) is getattr(GenerationMixin, name) for name in ("generate", "_sample"))
+def has_stock_masks(config: Any) -> bool:
+    """Whether a model with this config would make its masks with transformers' own code."""
+    name = vars(config).get(ATTENTION_SETTING)
+    if name not in ("sdpa", "eager"):
+        return False
+    parts = (
+        masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[name],
+        masking_utils.causal_mask_function,
+        masking_utils.sliding_window_overlay,
+        masking_utils.padding_mask_function,
+    )
+    return not any(is_patched(each, masking_utils.__name__) for each in parts)
+
+
+def stock_mask(config: Any, x: Tensor, padding_mask: Any, cache: Any, layer_idx: int | None, sliding: bool) -> Any:
+    """The mask that a decoder would have given the layer that has that place in the cache."""
+    create = masking_utils.create_sliding_window_causal_mask if sliding else masking_utils.create_causal_mask
+    return create(config, x, padding_mask, cache, layer_idx=layer_idx)
+
+
+def replaced_loop_method(model: Any) -> str | None:
+    """Names a part of the generation loop that this model does not share with all of transformers, if there is one."""
+    for name in (*_LOOP_METHODS, "prepare_inputs_for_generation"):
+        method = getattr(type(model), name)
+        is_own = name in _LOOP_METHODS and method is not getattr(GenerationMixin, name)
+        if is_own or (name != "generate" and name in vars(model)) or is_patched(method, type(model).__module__):
+            return name
+    return None
+
+
+def methods_that_overlook(loop: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
+    """Methods for a model, under which `generate(custom_generate=loop)` prepares all that it does for a stock loop."""
+    return {name: partial(_overlooking, name, place, loop) for name, place in _CUSTOM_LOOP_READERS.items()}
+
+
+def _overlooking(name: str, place: int, loop: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    if len(args) > place and args[place] is loop:
+        args = (*args[:place], None, *args[place + 1 :])
+    return getattr(type(model), name)(model, *args, **kwargs)
+
+
+def stock_loop(model: Any, mode: Any) -> Callable[..., Any]:
+    return getattr(type(model), GENERATION_MODES_MAPPING[mode])
+
+
+def unmasked_length(generation_config: Any) -> int:
+    """The length of the attention mask that `generate` has dropped because it was all ones, or -1."""
+    return getattr(generation_config, "_mask_length", -1)
+
+
+def special_tokens(generation_config: Any) -> tuple[Tensor | None, Tensor | None]:
+    """The padding token and the end tokens, once `generate` has settled them."""
+    return generation_config._pad_token_tensor, generation_config._eos_token_tensor
+
+
+def is_callers_cache(cache: Any) -> bool:
+    return getattr(cache, "_is_user_defined", False)
+
+
+def stock_prefill(model: Any, ids: Tensor, generation_config: Any, arguments: dict[str, Any]) -> Any:
+    return model._prefill(ids, generation_config, arguments, is_first_iteration=not generation_config.is_assistant)
+
+
+def extended_arguments(model: Any, arguments: dict[str, Any], tokens: int) -> dict[str, Any]:
+    """A copy of a prompt's model arguments in which the mask and the positions cover `tokens` more."""
+    return model._update_model_kwargs_for_generation({}, dict(arguments), num_new_tokens=tokens)
+
+
+def prompt_lookup(model: Any, generation_config: Any, ids: Tensor, processors: Any, arguments: dict[str, Any]) -> Any:
+    """The object whose `get_candidates` drafts tokens from the text so far."""
+    return model._get_candidate_generator(generation_config, ids, ids, processors, arguments)
+
+
+def settled_config(model: Any, generation_config: Any, options: dict[str, Any]) -> Any:
+    """A generation config of its own, with the model's defaults, those options and the special tokens in it."""
+    config, _ = model._prepare_generation_config(generation_config, **options)
+    if config.eos_token_id is None:
+        config.eos_token_id = getattr(model.config, "eos_token_id", None)
+    model._prepare_special_tokens(config, True, device=model.device)
+    return config
+
+
+def logits_processors(model: Any, generation_config: Any, prompt: Tensor) -> Any:
+    return model._get_logits_processor(generation_config, prompt.shape[1], prompt, device=prompt.device)
+
+
+def stopping_criteria(model: Any, generation_config: Any, tokenizer: Any) -> Any:
+    return model._get_stopping_criteria(generation_config, [], tokenizer)
 
 
 def is_capturing_hook(hook: Callable[..., Any]) -> bool:

@@ -11,7 +11,7 @@ if not (torch.cuda.is_available() or torch.xpu.is_available()):
 import simulated_xpu
 
 from ipex_lowbit.backends import cpu, verification
-from ipex_lowbit.backends.cpu import abi, library
+from ipex_lowbit.backends.cpu import header, library
 from ipex_lowbit.backends.xpu.device import why_no_triton
 
 hypothesis.settings.register_profile(
@@ -49,7 +49,7 @@ def seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=abi.LEVELS)
+@pytest.fixture(params=header.LEVELS)
 def level(request, monkeypatch):
     """Each instruction set of the native core."""
     if request.param not in library.cores():
@@ -89,7 +89,7 @@ def with_triton():
 
 @pytest.fixture
 def without_triton(monkeypatch):
-    for module in ("", ".linear", ".block"):
+    for module in ("", ".linear", ".runner"):
         monkeypatch.setattr(f"ipex_lowbit.backends.xpu{module}.why_no_triton", lambda: "switched off")
 
 

@@ -10,7 +10,7 @@ def assert_between(got, one, other):
     assert inside.all(), f"{int((~inside).sum())} of {inside.numel()} numbers are not rounded to the nearest"
 
 
-def assert_rows_encode(codec, rows, exact, wide=None, slack=1e-6):
+def assert_rows_encode(codec, rows, exact, outliers=None, slack=1e-6):
     """The cache's `rows` are `exact`, moved by at most `slack` times its row's largest number, and then rounded."""
     exact = F.pad(exact.double(), (0, -exact.shape[-1] % 16))
     dim, play = exact.shape[-1], slack * exact.abs().amax(-1, keepdim=True)
@@ -18,8 +18,8 @@ def assert_rows_encode(codec, rows, exact, wide=None, slack=1e-6):
     if not codec.quantized:
         return assert_between(rows, (exact - play).to(codec.dtype), (exact + play).to(codec.dtype))
     code_bytes, end = dim * codec.code_bits // 8, codec.row_size(dim)
-    if wide is not None:
-        index = wide.long()[None, :, None].expand(*exact.shape[:-1], -1)
+    if outliers is not None:
+        index = outliers.long()[None, :, None].expand(*exact.shape[:-1], -1)
         apart, exact = exact.gather(-1, index), exact.scatter(-1, index, 0)
         assert_between(rows[..., end:].view(torch.float16), (apart - play).half(), (apart + play).half())
     run = dim & -dim

@@ -1,49 +1,59 @@
-"""Names for the fields of the structs in csrc/api.h, to read and to edit their bytes by."""
+"""Reads and edits the structures of csrc/api.h by dotted names, such as "attention.out.rows"."""
 
-import struct
-
-
-def names(prefix, fields):
-    return [f"{prefix}.{field}" if prefix else field for field in fields.split()]
+import contextlib
+import ctypes
 
 
-def linear_fields(prefix=""):
-    return names(prefix, "format rows cols weight weight.dtype bias bias.dtype input_scale static_scale")
+def _places(value, prefix=""):
+    for name, _ in value._fields_:
+        field = getattr(value, name)
+        if isinstance(field, ctypes.Structure):
+            yield from _places(field, f"{prefix}{name}.")
+        elif isinstance(field, ctypes.Array):
+            for letter, each in zip("qkv", field, strict=True):
+                yield from _places(each, f"{prefix}{letter}.")
+        else:
+            yield prefix + name, (value, name)
 
 
-def norm_fields(prefix):
-    return names(prefix, "kind weight weight.dtype bias bias.dtype eps offset")
+def places(*structs):
+    """Behind a stack lie its first two sublayers and their ops, and behind a step its first sequence's parts."""
+    found = {}
+    for each in structs:
+        parts = {"": each}
+        if hasattr(each, "sublayers"):
+            first, second = each.sublayers[0], each.sublayers[1]
+            parts |= {"first.": first, "second.": second, "attention.": first.attention[0], "mlp.": second.mlp[0]}
+            parts |= {f"{name}.": getattr(each, name)[0] for name in ("embedding", "head") if getattr(each, name)}
+        if hasattr(each, "sequences"):
+            parts["sequence."] = sequence = each.sequences[0]
+            parts |= {"state.": sequence.states[0]} if sequence.states else {}
+            parts |= {"rotary.": sequence.rotaries[0]} if sequence.rotaries else {}
+        for prefix, part in parts.items():
+            found.update(_places(part, prefix))
+    return found
 
 
-def branch_fields(prefix):
-    return [*norm_fields(f"{prefix}.pre"), *norm_fields(f"{prefix}.post"), *names(prefix, "scale scale.dtype is_gate")]
+class Values(dict):
+    def __missing__(self, name):
+        assert name.startswith(("state.", "rotary.")), name
+        return None
 
 
-BLOCK = [
-    *names("", "width heads kv_heads head_dim window cross parallel scale softcap"),
-    *branch_fields("attention"),
-    *branch_fields("mlp"),
-    "qkv_count",
-    *(field for name in ("q", "k", "v", "out") for field in linear_fields(name)),
-    *norm_fields("q_norm"),
-    *norm_fields("k_norm"),
-    *names("", "spans_heads gate_kind activation"),
-    *(field for name in ("gate", "up", "down") for field in linear_fields(name)),
-]
-CALL = [
-    *names("", "input input.dtype output output.dtype batch tokens causal cos cos.dtype sin sin.dtype rotary_dim"),
-    *names("", "rotary_stride mask mask.dtype mask.batch_stride mask.head_stride mask.token_stride source"),
-    *names("", "source.dtype source_tokens row_scale row_scale.dtype"),
-    *names("cache", "keys values format capacity past wide wide_count"),
-]
+def read(*structs):
+    return Values({name: getattr(*place) for name, place in places(*structs).items()})
 
 
-def read(data, fields):
-    return dict(zip(fields, struct.unpack(f"{len(fields)}q", data), strict=True))
-
-
-def edited(data, fields, changes):
-    """None stands for a null pointer."""
-    return struct.pack(
-        f"{len(fields)}q", *(changes.get(name, value) or 0 for name, value in read(data, fields).items())
-    )
+@contextlib.contextmanager
+def editing(changes, *structs):
+    """None stands for a null pointer. Names that the structures lack are ignored."""
+    words = [(owner, field, changes[name]) for name, (owner, field) in places(*structs).items() if name in changes]
+    saved = [(owner, bytes(owner)) for owner, _, _ in words]
+    for owner, field, value in words:
+        kind = ctypes.c_double if isinstance(getattr(owner, field), float) else ctypes.c_int64
+        kind.from_address(ctypes.addressof(owner) + getattr(type(owner), field).offset).value = value or 0
+    try:
+        yield
+    finally:
+        for owner, data in saved:
+            ctypes.memmove(ctypes.addressof(owner), data, len(data))

@@ -31,3 +31,10 @@ def test_a_fallback_in_any_model_stops_the_run(benchmark, monkeypatch, capsys):
 def test_a_model_that_was_never_fused_stops_the_run(benchmark):
     with pytest.raises(RuntimeError, match="stock forward"):
         benchmark("fused").require_fused(optimize_model(tiny.build("llama"), optimize_llm=False))
+
+
+def test_the_stock_loop_stops_the_run(benchmark):
+    model = optimize_model(tiny.build("llama"))
+    tiny.greedy(model, tiny.text(), num_beams=2)
+    with pytest.raises(RuntimeError, match="stock loop"):
+        benchmark("fused").require_engine(model)

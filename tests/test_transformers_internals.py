@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from ipex_lowbit import transformers_internals as internals
+from ipex_lowbit.hf.generation import entry
 from ipex_lowbit.kv import KVLayer
 
 
@@ -38,10 +39,12 @@ def test_output_capturing():
 
 def test_names():
     model = tiny.build("llama")
-    assert internals.has_stock_loop(model)
+    assert internals.replaced_loop_method(model) is None and internals.has_stock_masks(model.config)
     assert vars(model.config)[internals.ATTENTION_SETTING] == "sdpa"
     assert dict(internals.declared_ties(model)) == {"lm_head.weight": "model.embed_tokens.weight"}
-    assert next(iter(inspect.signature(getattr(model, internals.PROCESSOR_FACTORY)).parameters)) == "generation_config"
+    for name, place in internals._CUSTOM_LOOP_READERS.items():
+        assert list(inspect.signature(getattr(model, name)).parameters)[place] == "custom_generate"
+    assert list(inspect.signature(model.generate).parameters)[entry._PLACE_OF_CUSTOM_GENERATE] == "custom_generate"
     assert internals.class_made_by(transformers.AutoModelForCausalLM, "llama") == "LlamaForCausalLM"
 
 

@@ -1,72 +1,238 @@
-// What both attention kernels share: who attends to which keys, and where queries and results lie.
+// An attention sublayer over a ragged batch.
+//
+// The work is a list of units: chunks of cross attention's source, chunks of tokens on their way to
+// attention, slices of attention, and chunks on their way out. The matmuls take tokens whatever their
+// sequence. Only the queries and attention's output exist for all tokens at once.
 #pragma once
 
-#include "cache.h"
+#include <algorithm>
+
+#include "attention_few.h"
+#include "attention_many.h"
+#include "sublayer.h"
 
 namespace lb {
 namespace {
 
-// Stands in for the maximum of no scores, so that exp(score - maximum) is 0 for a masked one and never NaN.
-constexpr float kNoScore = -3e38f;
-
-// The query heads that share a KV head are handled together: a row is one of them at one token.
-struct Attention {
-  const Block& block;
-  const Call& call;
-  CacheView cache;
-  i64 keys, group, rows;
-  float* queries = nullptr;  // [batch][kv_heads][rows][query_dim], scaled and in the basis of the keys
-
-  Attention(const Block& block, const Call& call)
-      : block(block),
-        call(call),
-        cache(call.cache, block),
-        keys(call.cache.past + (block.cross ? call.source_tokens : call.tokens)),
-        group(block.heads / block.kv_heads),
-        rows(call.tokens * group) {}
-
-  // A pair is a sequence and a KV head.
-  i64 pairs() const { return call.batch * block.kv_heads; }
-  float* query(i64 pair, i64 row) const { return queries + (pair * rows + row) * cache.query_dim; }
-  i64 pair_of(i64 batch, i64 head) const { return batch * block.kv_heads + head / group; }
-  i64 row_of(i64 token, i64 head) const { return token * group + head % group; }
-
-  // A row sees the keys from `first_key` to before `end_key`. A mask, when there is one, says it all.
-  bool causal() const { return call.causal && !call.mask.data; }
-  i64 end_key(i64 row) const { return causal() ? cache.past + row / group + 1 : keys; }
-  i64 first_key(i64 row) const {
-    return causal() && block.window ? greater(0, end_key(row) - block.window) : 0;
-  }
-
-  Array mask_row(i64 pair, i64 row) const {
-    const i64 batch = pair / block.kv_heads, head = pair % block.kv_heads * group + row % group;
-    return advance(call.mask, batch * call.mask_batch_stride + head * call.mask_head_stride +
-                                  row / group * call.mask_token_stride);
-  }
-
-  // Sixteen keys' worth of a mask row, with minus infinity for the "lowest float" that additive masks use.
-  LB_INLINE F mask_at(Array row, i64 key) const {
-    F mask = load(row, key, keys);
-    mask = if_less(mask, splat(row.dtype == kF16 ? -65000.f : -1e37f), splat(-kInfinity), mask);
-    return key + kLanes <= keys ? mask : first_lanes(mask, keys - key, splat(-kInfinity));
-  }
-
-  LB_INLINE F capped(F scores) const {
-    const float cap = float(block.softcap);
-    return cap ? tanh(scores * (1 / cap)) * cap : scores;
-  }
-
-  // Turns `dim` weighted sums of values into a head of the output. A row that sees no key gives zeros.
-  void finish(float* sums, float total_weight, float* head) const {
-    if (cache.rotated()) hadamard(sums, cache.dim);
-    const float gain = inverse(total_weight);
-    for (i64 d = 0; d < block.head_dim; d += kLanes)
-      store(floats(head), d, block.head_dim, load(sums + d) * gain);
-  }
+// Where a sequence starts among the tokens, the tasks and the scratch floats of a step.
+struct SequenceStart {
+  i64 token, source, task, scratch;
 };
 
-// A masked score is minus infinity even if its key, a padding token's, was NaN.
-LB_INLINE F masked(F scores, F mask) { return if_less(mask, splat(kNoScore), mask, scores + mask); }
+class AttentionSublayer {
+ public:
+  // `index` counts the stack's attention sublayers. `starts` is this thread's room for one entry per
+  // sequence, or null while the arena only measures.
+  AttentionSublayer(const Attention& op, SublayerFrame frame, Arena& arena, const Step& step, i64 index,
+                    SequenceStart* starts)
+      : op_(op),
+        frame_(frame),
+        step_(step),
+        index_(index),
+        q_width_(op.heads * op.head_dim),
+        kv_width_(op.kv_heads * op.head_dim),
+        qkv_stride_(round_up(q_width_ + 2 * kv_width_, kStrip) + kLanes),
+        qkv_readers_(op.qkv, op.cross ? 1 : op.qkv_count),
+        source_readers_(op.qkv + 1, op.cross ? 2 : 0),
+        out_readers_(&op.out, 1),
+        starts_(starts) {
+    i64 tile_floats = 0, multiplies_per_task = 1;
+    for (i64 s = 0; s < step.sequence_count; ++s) {
+      if (starts) starts[s] = total_;
+      const AttentionView view = view_of(s, nullptr);
+      const ManyTokenAttention many(view);
+      total_.token += view.sequence.tokens;
+      total_.source += op.cross ? view.sequence.source_tokens : 0;
+      total_.task += is_few(view) ? FewTokenAttention(view, nullptr).tasks() : many.tasks();
+      total_.scratch = lesser(total_.scratch + scratch_floats(view), i64(1) << 56);
+      if (!is_few(view)) tile_floats = greater(tile_floats, many.scratch_floats());
+      multiplies_per_task = greater(multiplies_per_task, many.multiplies_per_task());
+      attention_multiplies_ += double(many.multiplies_per_task()) * double(many.tasks());
+    }
+    slice_ = arena.threads() * greater(4, kMultipliesPerSlice / multiplies_per_task);
+    places_in_task_ = !op.cross && !op.qk_norm_spans_heads && !tile_floats && frame.chunks() == 1 &&
+                      total_.task == step.sequence_count * op.kv_heads;
+    allocate(arena, tile_floats);
+  }
+
+  static Upcoming first_reads(const Team& team, const Attention& op) {
+    return lb::first_reads(team, op.qkv, op.cross ? 1 : op.qkv_count);
+  }
+
+  i64 units() const { return source_chunks() + 2 * frame_.chunks() + slices(); }
+  double multiplies() const {
+    const double weights = 2. * double(q_width_ + kv_width_) * double(op_.out.rows);
+    return weights * double(total_.token + total_.source) + attention_multiplies_;
+  }
+
+  void run(Team& team, i64 unit) const {
+    if (unit < source_chunks()) return enter_source(team, unit * source_chunk_);
+    unit -= source_chunks();
+    if (unit < frame_.chunks()) return enter(team, unit * frame_.chunk);
+    unit -= frame_.chunks();
+    if (unit >= slices()) return leave(team, (unit - slices()) * frame_.chunk);
+    team.each(lesser(slice_, total_.task - unit * slice_), [&](i64 task) { attend(unit * slice_ + task); });
+  }
+
+ private:
+  static constexpr i64 kMultipliesPerSlice = i64(1) << 31;  // For each thread.
+
+  void allocate(Arena& arena, i64 tile_floats) {
+    source_chunk_ = chunk_size(total_.source);
+    const i64 longest = greater(frame_.chunk, source_chunk_);
+    frame_.allocate(arena);
+    qkv_readers_.allocate(arena, frame_.chunk);
+    source_readers_.allocate(arena, source_chunk_);
+    out_readers_.allocate(arena, frame_.chunk);
+    const i64 source_width = op_.cross ? op_.qkv[1].cols : 0;
+    multiplier_ = Multiplier(arena, longest, greater(greater(op_.out.rows, q_width_), source_width));
+    qkv_ = arena.take<float>(longest * qkv_stride_);
+    scratch_ = arena.take<float>(total_.scratch);
+    output_ = arena.take<float>(tile_floats ? total_.token * q_width_ : 0);
+    own_ = arena.take_own<float>(greater(tile_floats, q_width_));
+  }
+
+  i64 source_chunks() const { return total_.source ? ceil_div(total_.source, source_chunk_) : 0; }
+  i64 slices() const { return ceil_div(total_.task, slice_); }
+  static bool is_few(const AttentionView& view) { return view.sequence.tokens <= kFewTokens; }
+
+  // A sequence's scratch floats are its queries, then its keys and values if it has no state, and then the
+  // partial sums of few-token attention.
+  static i64 query_floats(const AttentionView& view) {
+    return view.op.kv_heads * view.rows * view.cache.query_dim;
+  }
+  static i64 key_floats(const AttentionView& view) {
+    return view.sequence.states ? 0 : view.op.kv_heads * view.keys * view.cache.dim;
+  }
+  static i64 scratch_floats(const AttentionView& view) {
+    const i64 partials = is_few(view) ? FewTokenAttention(view, nullptr).partial_floats() : 0;
+    return query_floats(view) + 2 * key_floats(view) + partials;
+  }
+  static FewTokenAttention few(const AttentionView& view) {
+    return FewTokenAttention(view, view.queries + query_floats(view) + 2 * key_floats(view));
+  }
+
+  AttentionView view_of(i64 s, float* scratch) const {
+    const Sequence& sequence = step_.sequences[s];
+    const i64 keys = op_.cross ? sequence.source_tokens : sequence.tokens;
+    const KVState unsaved{nullptr, nullptr, kCacheF32, op_.kv_heads, op_.head_dim, keys, keys, 0,
+                          0,       nullptr, 0};
+    AttentionView view(op_, sequence, sequence.states ? sequence.states[index_] : unsaved);
+    view.queries = scratch;
+    if (scratch && !sequence.states) {
+      view.cache.keys = reinterpret_cast<u8*>(scratch + query_floats(view));
+      view.cache.values = view.cache.keys + key_floats(view) * sizeof(float);
+    }
+    return view;
+  }
+
+  struct Found {
+    AttentionView view;
+    SequenceStart start;
+  };
+
+  // The sequence that holds the step's token, source token or task of that number.
+  Found find(i64 SequenceStart::* field, i64 number) const {
+    auto is_before = [&](i64 wanted, const SequenceStart& start) { return wanted < start.*field; };
+    const SequenceStart* start =
+        std::upper_bound(starts_, starts_ + step_.sequence_count, number, is_before) - 1;
+    return {view_of(start - starts_, scratch_ + start->scratch), *start};
+  }
+
+  void enter_source(Team& team, i64 first) const {
+    const i64 count = lesser(source_chunk_, total_.source - first), cols = op_.qkv[1].cols;
+    multiplier_.project(
+        team, source_readers_, count,
+        [&](i64 t) { source_readers_.put(t, advance(step_.source, (first + t) * cols)); },
+        StoreRows{floats(qkv_), qkv_stride_});
+    team.each(count, [&](i64 t) {
+      const auto [view, start] = find(&SequenceStart::source, first + t);
+      float* keys = qkv_ + t * qkv_stride_;
+      normalize_heads(keys, op_.kv_heads, op_.k_norm);
+      for (i64 head = 0; head < op_.kv_heads; ++head, keys += op_.head_dim)
+        view.cache.write(head, view.past + first + t - start.source, keys, keys + kv_width_);
+    });
+  }
+
+  void enter(Team& team, i64 first) const {
+    const i64 count = lesser(frame_.chunk, total_.token - first);
+    if (count == 1) team.upcoming = lb::first_reads(team, &op_.out, 1);
+    multiplier_.project(
+        team, qkv_readers_, count, [&](i64 t) { qkv_readers_.put(t, frame_.normed(first + t)); },
+        StoreRows{floats(qkv_), qkv_stride_});
+    if (places_in_task_) return;
+    team.each(count, [&](i64 t) {
+      const auto [view, start] = find(&SequenceStart::token, first + t);
+      place(view, first + t - start.token, qkv_ + t * qkv_stride_, 0, op_.kv_heads);
+    });
+  }
+
+  void normalize_heads(float* heads, i64 count, const Norm& norm) const {
+    const i64 size = count * op_.head_dim, span = op_.qk_norm_spans_heads ? size : op_.head_dim;
+    for (i64 at = 0; at < size; at += span) normalize(heads + at, span, norm);
+  }
+
+  // Turns one token's projections for `count` KV heads into its queries and its rows of the cache.
+  void place(const AttentionView& view, i64 token, float* qkv, i64 first_head, i64 count) const {
+    const i64 dim = op_.head_dim;
+    float *queries = qkv + first_head * view.group * dim, *keys = qkv + q_width_ + first_head * dim;
+    normalize_heads(queries, count * view.group, op_.q_norm);
+    if (!op_.cross) normalize_heads(keys, count, op_.k_norm);
+    if (!op_.cross && view.sequence.rotary_count) {
+      const Rotary& rotary = view.sequence.rotaries[op_.rotary];
+      const i64 at = (view.sequence.rotary_row + token) * rotary.dim;
+      float cos[kMaxHeadDim + kLanes], sin[kMaxHeadDim + kLanes];
+      for (i64 d = 0; d < rotary.dim + kLanes; d += kLanes) {
+        store(cos + d, load(advance(rotary.cos, at), d, rotary.dim));
+        store(sin + d, load(advance(rotary.sin, at), d, rotary.dim));
+      }
+      for (i64 head = 0; head < count * view.group; ++head)
+        rotate(queries + head * dim, cos, sin, rotary.dim);
+      for (i64 head = 0; head < count; ++head) rotate(keys + head * dim, cos, sin, rotary.dim);
+    }
+    for (i64 head = first_head; head < first_head + count; ++head, keys += dim) {
+      for (i64 member = 0; member < view.group; ++member, queries += dim) {
+        float* query = view.query(head, token * view.group + member);
+        view.cache.prepare(query, queries, head);
+        for (i64 d = 0; d < view.cache.query_dim; d += kLanes)
+          store(query + d, load(query + d) * float(op_.scale));
+      }
+      if (!op_.cross) view.cache.write(head, view.past + token, keys, keys + kv_width_);
+    }
+  }
+
+  void attend(i64 task) const {
+    const auto [view, start] = find(&SequenceStart::task, task);
+    task -= start.task;
+    if (!is_few(view)) return ManyTokenAttention(view).run(task, own_, output_ + start.token * q_width_);
+    few(view).prefetch_first_rows(task);
+    for (i64 token = 0; places_in_task_ && token < view.sequence.tokens; ++token)
+      place(view, token, qkv_ + (start.token + token) * qkv_stride_, task, 1);
+    few(view).run(task);
+  }
+
+  void leave(Team& team, i64 first) const {
+    const i64 count = lesser(frame_.chunk, total_.token - first);
+    frame_.project_and_add(team, multiplier_, out_readers_, first, count, [&](i64 t) {
+      const auto [view, start] = find(&SequenceStart::token, first + t);
+      if (is_few(view)) few(view).collect(first + t - start.token, own_);
+      out_readers_.put(t, floats(is_few(view) ? own_ : output_ + (first + t) * q_width_));
+    });
+  }
+
+  const Attention& op_;
+  SublayerFrame frame_;
+  const Step& step_;
+  i64 index_, q_width_, kv_width_, qkv_stride_, source_chunk_, slice_;
+  Readers qkv_readers_, source_readers_, out_readers_;
+  Multiplier multiplier_;
+  const SequenceStart* starts_;
+  SequenceStart total_{};
+  double attention_multiplies_ = 0;
+  // While each KV head is a single task, that task does its own RoPE and cache write, which saves a stage.
+  bool places_in_task_;
+  float *qkv_, *scratch_, *output_, *own_;
+};
 
 }  // namespace
 }  // namespace lb

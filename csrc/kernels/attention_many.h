@@ -3,37 +3,37 @@
 // Each lane is a query, so the softmax needs no sums across lanes and keys are used as the cache holds them.
 #pragma once
 
-#include "attention.h"
+#include "attention_view.h"
 
 namespace lb {
 namespace {
 
 class ManyTokenAttention {
  public:
-  explicit ManyTokenAttention(const Attention& attention)
-      : a_(attention),
-        tiles_(ceil_div(attention.rows, kQueries)),
-        width_(a_.block.heads * a_.block.head_dim) {}
+  explicit ManyTokenAttention(const AttentionView& view) : a_(view), tiles_(ceil_div(view.rows, kQueries)) {}
 
-  void allocate(Arena& arena, int threads) {
-    const CacheView& cache = a_.cache;
-    const i64 count = (cache.query_dim + cache.dim + 2 * kKeys) * kQueries + kKeys * cache.query_dim;
-    scratch_ = PerThread(arena, threads, count * i64(sizeof(float)));
-    output_ = arena.take<float>(a_.call.batch * a_.call.tokens * width_);
+  // A task is a KV head and a tile of its rows.
+  i64 tasks() const { return a_.op.kv_heads * tiles_; }
+  i64 multiplies_per_task() const {
+    const i64 keys =
+        a_.causal() && a_.op.window ? lesser(a_.keys - kQueries, a_.op.window) + kQueries : a_.keys;
+    return 2 * kQueries * keys * a_.cache.dim;
   }
-  i64 tasks() const { return a_.pairs() * tiles_; }
-  i64 multiplies_per_task() const { return 2 * kQueries * a_.keys * a_.cache.dim; }
-  const float* output(i64 token) const { return output_ + token * width_; }
+  i64 scratch_floats() const {
+    const CacheView& cache = a_.cache;
+    return (cache.query_dim + cache.dim + 2 * kKeys) * kQueries + kKeys * cache.query_dim;
+  }
 
-  void run(const Team& team, i64 task) const {
+  // `output` is the sequence's [tokens][heads][head_dim].
+  void run(i64 task, float* scratch, float* output) const {
     const CacheView& cache = a_.cache;
     Tile tile;
-    tile.pair = task / tiles_;
+    tile.kv_head = task / tiles_;
     // Late queries see the most keys. They go first, so that the stage ends on short tasks.
     tile.first_row = (tiles_ - 1 - task % tiles_) * kQueries;
     tile.rows = lesser(kQueries, a_.rows - tile.first_row);
     tile.vectors = ceil_div(tile.rows, kLanes);
-    tile.queries = scratch_.of<float>(team);
+    tile.queries = scratch;
     tile.sums = tile.queries + cache.query_dim * kQueries;
     tile.scores = tile.sums + cache.dim * kQueries;
     tile.mask = tile.scores + kKeys * kQueries;
@@ -44,8 +44,10 @@ class ManyTokenAttention {
     const i64 open_from = a_.first_key(last_row), open_to = a_.end_key(tile.first_row);
     for (i64 key = a_.first_key(tile.first_row) / kKeys * kKeys; key < end; key += kKeys) {
       const i64 count = lesser(kKeys, end - key);
-      const bool edge = key < open_from || key + count > open_to;
-      const Seen seen = a_.call.mask.data ? read_mask(tile, key) : edge ? draw_mask(tile, key, count) : kAll;
+      const bool edge = key < open_from || key + count > open_to || key < a_.hiding_end();
+      const Seen seen = a_.mask.entries.data ? read_mask(tile, key)
+                        : edge               ? draw_mask(tile, key, count)
+                                             : kAll;
       if (seen == kNone) continue;
       multiply<false>(tile, tile.scores, decode<true>(tile, key, count), cache.query_dim, 1,
                       round_up(count, kAtOnce), tile.queries, cache.query_dim);
@@ -53,7 +55,7 @@ class ManyTokenAttention {
       multiply<true>(tile, tile.sums, decode<false>(tile, key, count), 1, cache.dim, cache.dim, tile.scores,
                      count);
     }
-    finish(tile);
+    finish(tile, output);
   }
 
  private:
@@ -62,7 +64,7 @@ class ManyTokenAttention {
 
   // The matrices are [channel or key][query], but for `decoded`, which is [key][channel].
   struct Tile {
-    i64 pair, first_row, rows, vectors;
+    i64 kv_head, first_row, rows, vectors;
     float *queries, *sums, *scores, *mask, *decoded;
     float top[kQueries], total[kQueries], fade[kQueries], first_key[kQueries], end_key[kQueries];
     Array mask_rows[kQueries];
@@ -73,7 +75,7 @@ class ManyTokenAttention {
     auto row_at = [&](i64 lane) { return tile.first_row + lesser(lane, tile.rows - 1); };
     for (i64 q = 0; q < tile.vectors * kLanes; q += kLanes) {
       for (i64 d = 0; d < a_.cache.query_dim; d += kLanes)
-        transpose([&](int i) LB_LAMBDA { return load(a_.query(tile.pair, row_at(q + i)) + d); },
+        transpose([&](int i) LB_LAMBDA { return load(a_.query(tile.kv_head, row_at(q + i)) + d); },
                   [&](int i, F column) LB_LAMBDA { store(tile.queries + (d + i) * kQueries + q, column); });
       for (i64 d = 0; d < a_.cache.dim; ++d) store(tile.sums + d * kQueries + q, zeros());
       store(tile.top + q, splat(kNoScore));
@@ -82,14 +84,14 @@ class ManyTokenAttention {
     for (i64 q = 0; q < tile.vectors * kLanes; ++q) {
       tile.first_key[q] = float(a_.first_key(row_at(q)));
       tile.end_key[q] = float(a_.end_key(row_at(q)));
-      if (a_.call.mask.data) tile.mask_rows[q] = a_.mask_row(tile.pair, row_at(q));
+      if (a_.mask.entries.data) tile.mask_rows[q] = a_.mask_row(tile.kv_head, row_at(q));
     }
   }
 
   Seen draw_mask(Tile& tile, i64 first, i64 count) const {
     const F hidden = splat(-kInfinity);
     for (i64 key = 0; key < count; ++key) {
-      const F at = splat(float(first + key));
+      const F at = splat(a_.is_hidden(first + key) ? kInfinity : float(first + key));
       for (i64 q = 0; q < tile.vectors * kLanes; q += kLanes) {
         const F before_end = if_less(at, load(tile.end_key + q), zeros(), hidden);
         store(tile.mask + key * kQueries + q, if_less(at, load(tile.first_key + q), hidden, before_end));
@@ -120,18 +122,19 @@ class ManyTokenAttention {
   template <bool kKeyRows>
   const float* decode(Tile& tile, i64 first, i64 count) const {
     const CacheView& cache = a_.cache;
-    const u8* rows = kKeyRows ? cache.key(0, tile.pair, first) : cache.value(0, tile.pair, first);
-    if (cache.format == kCacheF32 && count % kAtOnce == 0) return reinterpret_cast<const float*>(rows);
+    const RowRing rows =
+        (kKeyRows ? cache.key_rows(tile.kv_head) : cache.value_rows(tile.kv_head)).from(first);
+    if (cache.format == kCacheF32 && count % kAtOnce == 0 && count <= rows.wrap)
+      return reinterpret_cast<const float*>(rows.first);
     const i64 dim = cache.dim, width = kKeyRows ? cache.query_dim : dim;
-    const i64 stride = kKeyRows ? cache.key_bytes : cache.value_bytes;
     with_rows(cache.format, [&](auto format) {
       using Rows = decltype(format);
       float* out = tile.decoded;
       for (i64 key = 0; key < round_up(count, kAtOnce); ++key, out += width) {
-        const u8* row = rows + lesser(key, count - 1) * stride;
+        const u8* row = rows.at(lesser(key, count - 1));
         const F scale = Rows::kRowScale ? splat_bf16(row + dim) : splat(1);
         for (i64 d = 0; d < dim; d += kLanes) store(out + d, Rows::read(row, d, dim) * scale);
-        for (i64 d = dim; d < width; d += kLanes) store(out + d, cache.read_wide(row, d));
+        for (i64 d = dim; d < width; d += kLanes) store(out + d, cache.read_outliers(row, d));
       }
     });
     return tile.decoded;
@@ -170,7 +173,7 @@ class ManyTokenAttention {
     for (i64 q = 0; q < tile.vectors * kLanes; q += kLanes) {
       float* const scores = tile.scores + q;
       const i64 end = count * kQueries;
-      if (a_.block.softcap)
+      if (a_.op.softcap)
         for (i64 at = 0; at < end; at += kQueries) store(scores + at, a_.capped(load(scores + at)));
       if (use_mask)
         for (i64 at = 0; at < end; at += kQueries)
@@ -189,25 +192,22 @@ class ManyTokenAttention {
     }
   }
 
-  void finish(Tile& tile) const {
-    const i64 dim = a_.cache.dim, batch = tile.pair / a_.block.kv_heads;
-    const i64 first_head = tile.pair % a_.block.kv_heads * a_.group;
+  void finish(Tile& tile, float* output) const {
+    const i64 dim = a_.cache.dim;
     for (i64 q = 0; q < tile.rows; q += kLanes) {
       for (i64 d = 0; d < dim; d += kLanes)
         transpose([&](int i) LB_LAMBDA { return load(tile.sums + (d + i) * kQueries + q); },
                   [&](int i, F row) LB_LAMBDA { store(tile.decoded + i * dim + d, row); });
       for (i64 i = 0; i < lesser(kLanes, tile.rows - q); ++i) {
-        const i64 row = tile.first_row + q + i, token = batch * a_.call.tokens + row / a_.group;
+        const i64 row = tile.first_row + q + i, head = tile.kv_head * a_.group + row % a_.group;
         a_.finish(tile.decoded + i * dim, tile.total[q + i],
-                  output_ + token * width_ + (first_head + row % a_.group) * a_.block.head_dim);
+                  output + (row / a_.group * a_.op.heads + head) * a_.op.head_dim);
       }
     }
   }
 
-  const Attention& a_;
-  i64 tiles_, width_;
-  PerThread scratch_;
-  float* output_ = nullptr;
+  const AttentionView& a_;
+  i64 tiles_;
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-// The rows of the KV cache: one head of one token each. ipex_lowbit/kv/codecs.py has the same layouts.
+// The rows of the KV cache: one head of one token each. ipex_lowbit/state/codecs.py has the same layouts.
 //
 // A head is padded with zeros to whole vectors. The quantized formats hold it after a Hadamard rotation,
 // which spreads large channels over the others; queries are rotated to match, and attention's output back.
@@ -129,53 +129,68 @@ inline void hadamard(float* head, i64 dim) {
   }
 }
 
-// A cache with its sizes worked out. A key row ends with its wide channels, and so does a prepared query.
-struct CacheView : Cache {
-  i64 kv_heads, head_dim, dim, query_dim, key_bytes, value_bytes = 0;
+// The rows of one head from some key on. From key `wrap` on, they go on at the start of the ring.
+struct RowRing {
+  u8* first;
+  i64 stride, wrap, capacity;
 
-  CacheView(const Cache& cache, const Block& block)
-      : Cache(cache),
-        kv_heads(block.kv_heads),
-        head_dim(block.head_dim),
+  LB_INLINE u8* at(i64 key) const { return first + (key < wrap ? key : key - capacity) * stride; }
+  LB_INLINE RowRing from(i64 key) const {
+    return {at(key), stride, key < wrap ? wrap - key : capacity, capacity};
+  }
+};
+
+// A state with its sizes worked out, and its keys counted from the token `first_token`. A key row ends with
+// its outlier channels, and so does a prepared query.
+struct CacheView : KVState {
+  i64 dim, query_dim, first_row, key_bytes, value_bytes = 0;
+
+  CacheView(const KVState& state, i64 first_token)
+      : KVState(state),
         dim(round_up(head_dim, kLanes)),
-        query_dim(dim + round_up(wide_count, kLanes)) {
+        query_dim(dim + round_up(outlier_count, kLanes)),
+        first_row(first_token - origin < capacity ? first_token - origin
+                                                  : (first_token - origin) % capacity) {
     with_rows(format, [&](auto rows) { value_bytes = decltype(rows)::bytes(dim); });
-    key_bytes = value_bytes + 2 * wide_count;
+    key_bytes = value_bytes + 2 * outlier_count;
   }
 
   bool rotated() const { return format >= kCacheInt8; }
-  u8* key(i64 batch, i64 head, i64 token) const { return keys + index(batch, head, token) * key_bytes; }
-  u8* value(i64 batch, i64 head, i64 token) const { return values + index(batch, head, token) * value_bytes; }
+  RowRing key_rows(i64 head) const { return ring(keys, head, key_bytes); }
+  RowRing value_rows(i64 head) const { return ring(values, head, value_bytes); }
 
-  // The sixteen wide channels of a key row that meet channel `d` and on of a prepared query.
-  LB_INLINE F read_wide(const u8* row, i64 d) const {
-    return load_f16_pairs(row + value_bytes + 2 * (d - dim), int(wide_count - (d - dim)) / 2);
+  // The sixteen outlier channels of a key row that meet channel `d` and on of a prepared query.
+  LB_INLINE F read_outliers(const u8* row, i64 d) const {
+    return load_f16_pairs(row + value_bytes + 2 * (d - dim), int(outlier_count - (d - dim)) / 2);
   }
 
   // Brings a query or a key into the basis of the stored keys: `query_dim` numbers.
   void prepare(float* out, const float* head, i64 kv_head) const {
     read_row(out, floats(head), head_dim);
     for (i64 d = dim; d < query_dim; d += kLanes) store(out + d, zeros());
-    for (i64 i = 0; i < wide_count; ++i) std::swap(out[dim + i], out[wide[kv_head * wide_count + i]]);
+    for (i64 i = 0; i < outlier_count; ++i)
+      std::swap(out[dim + i], out[outliers[kv_head * outlier_count + i]]);
     if (rotated()) hadamard(out, dim);
   }
 
-  void write(i64 batch, i64 head, i64 token, const float* new_key, const float* new_value) const {
-    float row[kMaxHeadDim + kMaxWide];
-    u8* key_row = key(batch, head, token);
+  void write(i64 head, i64 key, const float* new_key, const float* new_value) const {
+    float row[kMaxHeadDim + kMaxOutliers];
+    u8* key_row = key_rows(head).at(key);
     with_rows(format, [&](auto rows) {
       prepare(row, new_key, head);
       rows.write(key_row, row, dim);
-      for (i64 i = 0; i < wide_count; i += kLanes)
-        store({key_row + value_bytes, kF16}, i, wide_count, clamp(load(row + dim + i), -kMaxF16, kMaxF16));
+      for (i64 i = 0; i < outlier_count; i += kLanes)
+        store({key_row + value_bytes, kF16}, i, outlier_count, clamp(load(row + dim + i), -kMaxF16, kMaxF16));
       read_row(row, floats(new_value), head_dim);
       if (rotated()) hadamard(row, dim);
-      rows.write(value(batch, head, token), row, dim);
+      rows.write(value_rows(head).at(key), row, dim);
     });
   }
 
  private:
-  i64 index(i64 batch, i64 head, i64 token) const { return (batch * kv_heads + head) * capacity + token; }
+  RowRing ring(u8* rows, i64 head, i64 stride) const {
+    return {rows + (head * head_rows + first_row) * stride, stride, capacity - first_row, capacity};
+  }
 };
 
 }  // namespace

@@ -28,22 +28,28 @@ void decode_lane(const u8* block, int lane, const float* codebook, float* out) {
 }
 
 // `codebook` holds the value of each integer code. There is no kW8A8 embedding.
-inline void gather(const Linear& table, const float* codebook, const i64* ids, i64 count, Array output,
-                   int threads) {
+LB_NOINLINE void look_up(const Linear& table, const float* codebook, i64 id, Array row) {
+  if (table.format == kDense) {
+    const Array values = advance(table.weight, id * table.cols);
+    for (i64 col = 0; col < table.cols; col += kLanes)
+      store(row, col, table.cols, load(values, col, table.cols));
+  }
   with_codec(table.format, [&](auto codec) {
     using Codec = decltype(codec);
-    Team::run(count < 16 ? 1 : threads, [&](Team& team) {
-      team.each(count, [&](i64 token) {
-        const u8* block = panel_of<Codec>(table, ids[token] / kLanes);
-        const Array row = advance(output, token * table.cols);
-        for (i64 col = 0; col < table.cols; col += kBlockCols, block += Codec::kBytes) {
-          float values[kBlockCols];
-          decode_lane<Codec>(block, int(ids[token] % kLanes), codebook, values);
-          store(row, col, table.cols, load(values));
-          store(row, col + kLanes, table.cols, load(values + kLanes));
-        }
-      });
-    });
+    const u8* block = panel_of<Codec>(table, id / kLanes);
+    for (i64 col = 0; col < table.cols; col += kBlockCols, block += Codec::kBytes) {
+      float values[kBlockCols];
+      decode_lane<Codec>(block, int(id % kLanes), codebook, values);
+      store(row, col, table.cols, load(values));
+      store(row, col + kLanes, table.cols, load(values + kLanes));
+    }
+  });
+}
+
+inline void gather(const Linear& table, const float* codebook, const i64* ids, i64 count, Array output,
+                   int threads) {
+  Team::run(count < 16 ? 1 : threads, [&](Team& team) {
+    team.each(count, [&](i64 t) { look_up(table, codebook, ids[t], advance(output, t * table.cols)); });
   });
 }
 

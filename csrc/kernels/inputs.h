@@ -1,6 +1,7 @@
 // A matmul's activations, in the form that its weight format multiplies with.
 #pragma once
 
+#include "../scratch.h"
 #include "codecs.h"
 #include "rows.h"
 
@@ -41,14 +42,15 @@ class Input {
     });
   }
 
-  void allocate(Arena& arena, i64 tokens) {
+  void allocate(Arena& arena, i64 tokens, bool is_private) {
     tile_ = lesser(kTileTokens, ceil_div(tokens, greater(1, ceil_div(tokens, kTileTokens))));
     // The odd vector keeps rows of a power-of-two width out of each other's cache sets.
     stride_ = blocks_ * kBlockCols + kLanes;
     if (kind_ == kFloats) {
-      floats_ = arena.take<float>(tokens * stride_);
+      floats_ = is_private ? arena.take_own<float>(stride_) : arena.take<float>(tokens * stride_);
     } else if (tokens) {
-      rounded_ = arena.take<RoundedBlock>(round_up(tokens, tile_) * blocks_ * span());
+      const i64 count = round_up(tokens, tile_) * blocks_ * span();
+      rounded_ = is_private ? arena.take_own<RoundedBlock>(count) : arena.take<RoundedBlock>(count);
     }
   }
 
@@ -160,6 +162,11 @@ class Input {
 // Linears that read the same activations. These are rounded once for all that agree on how.
 class Readers {
  public:
+  Readers() = default;
+  Readers(const Linear* linears, i64 count) {
+    for (i64 i = 0; i < count; ++i) add(linears[i]);
+  }
+
   void add(const Linear& linear) {
     const Input input(linear);
     int slot = 0;
@@ -169,9 +176,15 @@ class Readers {
     slots_[count_++] = slot;
   }
 
-  void allocate(Arena& arena, i64 tokens) {
-    for (int i = 0; i < distinct_; ++i) inputs_[i].allocate(arena, tokens);
+  // Preparing one token is quicker than waiting for another thread to do it. So each thread then has a
+  // private copy, unless the caller has enough work to share out.
+  void allocate(Arena& arena, i64 tokens, bool shared = false) {
+    is_private_ = tokens == 1 && !shared;
+    for (int i = 0; i < distinct_; ++i) inputs_[i].allocate(arena, tokens, is_private_);
   }
+
+  bool is_private() const { return is_private_; }
+  int count() const { return count_; }
 
   void put(i64 token, Array from) const {
     for (int i = 0; i < distinct_; ++i) inputs_[i].put(token, from);
@@ -181,10 +194,11 @@ class Readers {
   const Input& input(int index) const { return inputs_[slots_[index]]; }
 
  private:
-  static constexpr int kMost = 5;  // Q, K and V, and the gate and up projections of a parallel block.
+  static constexpr int kMost = 3;  // Q, K and V.
   const Linear* linears_[kMost];
   Input inputs_[kMost];
   int slots_[kMost], count_ = 0, distinct_ = 0;
+  bool is_private_ = false;
 };
 
 }  // namespace

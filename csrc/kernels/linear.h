@@ -14,77 +14,125 @@ constexpr i64 chunk_size(i64 tokens) {
 
 constexpr i64 strips_in(i64 rows) { return ceil_div(rows, kStrip); }
 
-// Each thread's memory for the strips in hand.
+// Takes a projection's outputs to rows of `stride` numbers, the readers' outputs side by side.
+struct StoreRows {
+  Array out;
+  i64 stride;
+
+  LB_INLINE void operator()(i64 token, i64 column, i64 end, F sums) const {
+    store(advance(out, token * stride), column, end, sums);
+  }
+};
+
+// Stands for the `fill` of a projection whose inputs are in place already.
+struct Filled {
+  void operator()(i64) const {}
+};
+
+// Calls fill(token) to put each token into `readers`, and then runs tasks that multiply them. Private inputs
+// are filled inside a task: a thread that gets no task may be late, and find their source overwritten.
+template <class Fill, class Task>
+void for_each_task(Team& team, const Readers& readers, i64 tokens, Fill fill, i64 tasks, Task task) {
+  bool is_filled = !readers.is_private();
+  if (is_filled && !std::is_same_v<Fill, Filled>) team.each(tokens, fill);
+  team.each(tasks, [&](i64 index) {
+    if (!std::exchange(is_filled, true)) fill(0);
+    task(index);
+  });
+}
+
+// What this thread will read first when one token is projected by these linears.
+inline Upcoming first_reads(const Team& team, const Linear* linears, i64 count) {
+  i64 tasks = 0;
+  for (i64 i = 0; i < count; ++i) tasks += one_token_tasks(linears[i].rows);
+  i64 task = team.first_task(tasks);
+  for (const Linear* linear = linears; linear < linears + count; task -= one_token_tasks(linear++->rows))
+    if (task < one_token_tasks(linear->rows)) return PanelStreams::of_task(*linear, task).upcoming(*linear);
+  return {};
+}
+
+// One thread's part in the matmuls.
 class Multiplier {
  public:
   static constexpr int kSlots = 3;
 
   Multiplier() = default;
-  Multiplier(Arena& arena, int threads, i64 tokens, i64 widest_input)
+  Multiplier(Arena& arena, i64 tokens, i64 widest_input)
       : slot_size_(tokens * kStrip),
-        sums_(arena, threads, kSlots * slot_size_ * i64(sizeof(float))),
-        expanded_(arena, threads, expanded_bytes(widest_input)) {}
+        sums_(arena.take_own<float>(kSlots * slot_size_)),
+        expanded_(arena.take_own<u8>(expanded_bytes(widest_input))) {}
 
-  // [tokens][32] outputs of one reader, which last until this thread uses the slot again.
-  float* strip(Team& team, const Readers& readers, int index, i64 first_row, i64 tokens, int slot = 0) const {
-    float* sums = sums_.of<float>(team) + slot * slot_size_;
-    multiply_strip(readers.linear(index), first_row, readers.input(index), tokens, sums,
-                   expanded_.of<u8>(team));
+  // [tokens][32] outputs of one reader, which last until the slot is used again.
+  float* strip(const Readers& readers, int index, i64 first_row, i64 tokens, int slot = 0) const {
+    float* sums = sums_ + slot * slot_size_;
+    multiply_strip(readers.linear(index), first_row, readers.input(index), tokens, sums, expanded_);
     return sums;
   }
 
-  // The outputs of `count` readers from `first_reader` on, side by side in rows of `stride` numbers.
-  void project(Team& team, const Readers& readers, int count, i64 tokens, Array out, i64 stride,
-               int first_reader = 0) const {
+  // Calls fill(token) to put each token into `readers`, and multiplies. The outputs go sixteen at a time to
+  // emit(token, column, end, sums), where those from column `end` on have no meaning.
+  template <class Fill, class Emit>
+  void project(Team& team, const Readers& readers, i64 tokens, Fill fill, Emit emit) const {
     auto streamed = [&](int index) { return tokens == 1 && readers.linear(index).format != kDense; };
     auto tasks_of = [&](int index) {
       const i64 rows = readers.linear(index).rows;
       return streamed(index) ? one_token_tasks(rows) : strips_in(rows);
     };
     i64 tasks = 0;
-    for (int i = 0; i < count; ++i) tasks += tasks_of(first_reader + i);
-    team.each(tasks, [&](i64 task) {
-      int index = first_reader;
+    for (int index = 0; index < readers.count(); ++index) tasks += tasks_of(index);
+    for_each_task(team, readers, tokens, fill, tasks, [&](i64 task) {
+      int index = 0;
       i64 column = 0;
       for (; task >= tasks_of(index); ++index) {
         task -= tasks_of(index);
         column += readers.linear(index).rows;
       }
-      if (streamed(index))
-        return multiply_one_token(readers.linear(index), task, readers.input(index), advance(out, column));
-      const i64 first = task * kStrip, rows = readers.linear(index).rows;
-      const float* sums = strip(team, readers, index, first, tokens);
-      for (i64 token = 0; token < tokens; ++token, sums += kStrip) {
-        const Array row = advance(out, token * stride + column);
-        store(row, first, rows, load(sums));
-        store(row, first + kLanes, rows, load(sums + kLanes));
+      const Linear& linear = readers.linear(index);
+      const i64 end = column + linear.rows;
+      if (streamed(index)) {
+        const PanelStreams panels = PanelStreams::of_task(linear, task);
+        float sums[kStreams * kLanes];
+        multiply_one_token(linear, panels, readers.input(index), sums);
+        for (int s = 0; s < panels.count(); ++s)
+          emit(0, column + panels.first_row(s), end, load(sums + s * kLanes));
+        return;
       }
+      const float* sums = strip(readers, index, task * kStrip, tokens);
+      for (i64 token = 0; token < tokens; ++token)
+        for (int half = 0; half < kStrip; half += kLanes, sums += kLanes)
+          emit(token, column + task * kStrip + half, end, load(sums));
     });
   }
 
  private:
-  i64 slot_size_;
-  PerThread sums_, expanded_;
+  i64 slot_size_ = 0;
+  float* sums_ = nullptr;
+  u8* expanded_ = nullptr;
 };
 
 inline Status run_linear(const Linear& linear, Array input, Array output, i64 tokens, int threads) {
   const i64 chunk = chunk_size(tokens);
-  Readers readers;
-  readers.add(linear);
-  Multiplier multiplier;
-  const bool fits = Arena::lay_out([&](Arena& arena) {
+  auto allocate = [&](Arena& arena, Readers& readers) {
     readers.allocate(arena, chunk);
-    multiplier = Multiplier(arena, threads, chunk, linear.cols);
-  });
-  if (!fits) return kOutOfMemory;
+    return Multiplier(arena, chunk, linear.cols);
+  };
+  Arena measure(0, threads);
+  Readers measured(&linear, 1);
+  allocate(measure, measured);
+  const i64 scratch = Scratch::reserve(measure.used());
+  if (!scratch) return kOutOfMemory;
   Team::run(threads, [&](Team& team) {
+    Arena arena(scratch, threads, team.rank());
+    Readers readers(&linear, 1);
+    const Multiplier multiplier = allocate(arena, readers);
     for (i64 first = 0; first < tokens; first += chunk) {
-      const i64 count = lesser(chunk, tokens - first);
-      team.each(count, [&](i64 t) { readers.put(t, advance(input, (first + t) * linear.cols)); });
-      multiplier.project(team, readers, 1, count, advance(output, first * linear.rows), linear.rows);
+      multiplier.project(
+          team, readers, lesser(chunk, tokens - first),
+          [&](i64 t) { readers.put(t, advance(input, (first + t) * linear.cols)); },
+          StoreRows{advance(output, first * linear.rows), linear.rows});
     }
   });
-  Arena::trim();
+  Scratch::trim();
   return kDone;
 }
 

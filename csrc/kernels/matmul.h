@@ -196,8 +196,8 @@ constexpr i64 expanded_bytes(i64 cols) { return 2 * panel_bytes<Expanded<255, tr
 
 // out[token][0..31] = rows first_row.. of the linear, with its bias. `first_row` is a multiple of 16. Outputs
 // past the last row hold no meaning.
-inline void multiply_strip(const Linear& linear, i64 first_row, const Input& input, i64 tokens, float* out,
-                           u8* expanded) {
+LB_NOINLINE void multiply_strip(const Linear& linear, i64 first_row, const Input& input, i64 tokens,
+                                float* out, u8* expanded) {
   if (linear.format == kDense) multiply_dense(linear, first_row, input, tokens, out);
   with_codec(linear.format, [&](auto codec) {
     using Codec = decltype(codec);

@@ -34,15 +34,38 @@ constexpr i64 one_token_tasks(i64 rows) {
   return ceil_div(rows, kLanes) / kStreams + ceil_div(rows, kLanes) % kStreams;
 }
 
-// Writes one task's share of the outputs, with their bias. Not for kDense.
-inline void multiply_one_token(const Linear& linear, i64 task, const Input& input, Array out) {
-  const i64 part = ceil_div(linear.rows, kLanes) / kStreams;
-  const i64 first = task < part ? task : task + (kStreams - 1) * part, step = task < part ? part : 0;
-  float sums[kStreams * kLanes];
+// One task's panels: stream s has panel `first + s * step`. A left-over panel is read by every stream.
+struct PanelStreams {
+  i64 first, step;
+
+  static PanelStreams of_task(const Linear& linear, i64 task) {
+    const i64 part = ceil_div(linear.rows, kLanes) / kStreams;
+    return task < part ? PanelStreams{task, part} : PanelStreams{task + (kStreams - 1) * part, 0};
+  }
+
+  int count() const { return step ? kStreams : 1; }
+  i64 first_row(int stream) const { return (first + stream * step) * kLanes; }
+
+  // The start of these streams, for a thread that has time to fetch it in advance.
+  Upcoming upcoming(const Linear& linear) const {
+    constexpr i64 kMostBytes = 48 << 10;
+    Upcoming streams;
+    with_codec(linear.format, [&](auto codec) {
+      const i64 bytes = panel_bytes<decltype(codec)>(linear.cols), panels = step ? step - first % step : 1;
+      streams = {panel_of<decltype(codec)>(linear, first), count(), step * bytes,
+                 lesser(kMostBytes, panels * bytes)};
+    });
+    return streams;
+  }
+};
+
+// Writes sixteen outputs for each stream, with their bias. Not for kDense.
+LB_NOINLINE void multiply_one_token(const Linear& linear, PanelStreams panels, const Input& input,
+                                    float* sums) {
   with_codec(linear.format, [&](auto codec) {
     using Codec = decltype(codec);
-    const i64 blocks = blocks_in(linear.cols), stride = step * panel_bytes<Codec>(linear.cols);
-    const u8* weights = panel_of<Codec>(linear, first);
+    const i64 blocks = blocks_in(linear.cols), stride = panels.step * panel_bytes<Codec>(linear.cols);
+    const u8* weights = panel_of<Codec>(linear, panels.first);
     const Streams<Codec::kBytes> streams;
     streams.begin(weights, stride);
     if constexpr (Codec::kInteger) {
@@ -52,11 +75,8 @@ inline void multiply_one_token(const Linear& linear, i64 task, const Input& inpu
       float_tile<Codec, 1, kStreams>(weights, stride, blocks, input.row(0), 0, sums, streams);
     }
   });
-  for (int s = 0; s < kStreams; ++s) {
-    const i64 row = (first + s * step) * kLanes;
-    const F sum = load(sums + s * kLanes);
-    store(out, row, linear.rows, linear.bias.data ? sum + load(linear.bias, row, linear.rows) : sum);
-  }
+  for (int s = 0; linear.bias.data && s < kStreams; ++s)
+    store(sums + s * kLanes, load(sums + s * kLanes) + load(linear.bias, panels.first_row(s), linear.rows));
 }
 
 }  // namespace

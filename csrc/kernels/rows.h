@@ -51,8 +51,18 @@ inline void read_row(float* row, Array from, i64 count) {
   for (i64 i = 0; i < count; i += kLanes) store(row + i, load(from, i, count));
 }
 
-// Writes exactly `count` numbers; `out` may be `row`.
-inline void normalize(float* out, const float* row, i64 count, const Norm& norm) {
+// The float32 numbers that are left of `values` once they are stored as `dtype`.
+LB_INLINE F rounded_to(DType dtype, F values) {
+  float stored[kLanes];
+  store(Array{stored, dtype}, values);
+  return load(Array{stored, dtype});
+}
+
+inline float scalar(Array array, i64 index) { return sum_of(load(array, index, index + 1)); }
+
+// Normalizes exactly `count` numbers in place, unless the norm is absent.
+inline void normalize(float* row, i64 count, const Norm& norm) {
+  if (norm.kind == kNoNorm) return;
   const Array in = floats(row);
   F mean = zeros(), squares = zeros();
   if (norm.kind == kLayerNorm) {
@@ -71,7 +81,7 @@ inline void normalize(float* out, const float* row, i64 count, const Norm& norm)
     F value = (load(in, i, count) - mean) * gain;
     if (weight.data) value = value * (load(weight, i, count) + offset);
     if (bias.data) value = value + load(bias, i, count);
-    store(floats(out), i, count, value);
+    store(in, i, count, value);
   }
 }
 

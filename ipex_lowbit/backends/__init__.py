@@ -1,6 +1,5 @@
-"""Runs linears and blocks wherever their weights are. Back ends know no architecture."""
+"""Runs linears and stacks of layers wherever their weights are. Back ends know no architecture."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch as _torch
@@ -8,13 +7,12 @@ from torch import Tensor
 
 from ..formats import Format
 from ..formats.matrix import Operand
-from ..spec import Block
+from ..spec import Stack
 from . import cpu, verification, xpu
-from .call import FloatTensor
 from .torch import linear as reference
-from .torch.block import TorchBlock
+from .torch.runner import TorchRunner
 
-__all__ = ["block_runner", "embedding", "linear", "name_for", "notes_for", "quantize"]
+__all__ = ["embedding", "linear", "name_for", "notes_for", "quantize", "runner"]
 
 
 def name_for(device: _torch.device) -> str:
@@ -34,7 +32,7 @@ def notes_for(device: _torch.device) -> list[str]:
 
 
 def _check_device(operand: Operand, x: Tensor) -> None:
-    if x.device != operand.held.data.device:
+    if x.device != operand.packed_matrix.data.device:
         raise RuntimeError(f"The input is on {x.device}, but the packed weight is on {operand.matrix.device}.")
 
 
@@ -68,8 +66,9 @@ def quantize(format: Format, weights: Tensor, importance: Tensor | None = None) 
     return packed.to(weights.device)
 
 
-def block_runner(block: Block, floats: Sequence[FloatTensor]) -> TorchBlock:
-    weight: Any = block.attention.op.out.weight
-    if weight.is_cpu and cpu.core():
-        return cpu.NativeBlock(block, floats)
-    return xpu.DeviceBlock(block) if xpu.serves(weight.device) else TorchBlock(block)
+def runner(stack: Stack) -> TorchRunner:
+    """The fastest way to run a stack where its weights are."""
+    linear: Any = stack.layers[0].sublayers[0].op.linear_groups[0][0]
+    if linear.weight.is_cpu and (core := cpu.core()):
+        return cpu.NativeRunner(stack, core)
+    return xpu.DeviceRunner(stack) if xpu.serves(linear.weight.device) else TorchRunner(stack)

@@ -12,8 +12,8 @@ import torch
 from ..backends import name_for, verification, xpu
 from ..backends.cpu import library, self_test
 from ..backends.torch import extension
-from ..backends.xpu.block import cache_kernels_work
 from ..backends.xpu.linear import layout_for, lookup_works
+from ..backends.xpu.runner import cache_kernels_work
 from ..errors import FallbackWarning
 from ..formats import FORMATS
 from ..models import Norm

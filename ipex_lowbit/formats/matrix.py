@@ -131,14 +131,14 @@ class HasMatrix:
 class Operand(HasMatrix):
     """Holds the matrix and bias for one matmul or lookup, so that changes to the module meanwhile cannot affect it."""
 
-    held: PackedMatrix
+    packed_matrix: PackedMatrix
     bias: Tensor | None = None
     dtype: torch.dtype = torch.float32  # A lookup returns its rows in this dtype.
 
     def __post_init__(self) -> None:
-        self.out_features = self.num_embeddings = self.held.rows
-        self.in_features = self.embedding_dim = self.held.cols
+        self.out_features = self.num_embeddings = self.packed_matrix.rows
+        self.in_features = self.embedding_dim = self.packed_matrix.cols
 
     @property
     def matrix(self) -> PackedMatrix:
-        return self.held
+        return self.packed_matrix

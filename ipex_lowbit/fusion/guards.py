@@ -1,32 +1,31 @@
-"""Notices when a layer is no longer what its fused block was planned from. It may run for every layer and token."""
+"""Notices when modules are no longer what a plan was made from. The checks may run for every layer and token."""
 
 import copy
 from operator import is_
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
 from .. import transformers_internals as internals
-from ..backends.call import FloatTensor
 from ..errors import Unsupported
 from ..introspection import stock_class
+from ..nn.bound import Bound
 from ..nn.weight import PackedWeight
 from ..spec.probes import identify_activation, identify_norm
+from ..torch_internals import GLOBAL_HOOKS
 from .snapshot import Snapshot
 from .stock_code import KnownCode
 
-GLOBAL_HOOKS: list[Any] = [
-    torch.nn.modules.module._global_forward_hooks,
-    torch.nn.modules.module._global_forward_pre_hooks,
-]
+ENGINE_SLOT = "_low_bit_engine"  # The attribute in which a model keeps its plan as a whole.
 _DROPOUT_SETTINGS = ("p", "dropout", "attention_dropout", "drop_prob")
-_NOT_SETTINGS = {*vars(nn.Module()), "forward", "_apply", "_old_forward", "_is_hf_initialized", "_is_quantized"}
+_NOT_SETTINGS = {*vars(nn.Module()), ENGINE_SLOT, "forward", "_old_forward", "_is_hf_initialized", "_is_quantized"}
 
 
-def _settings(module: nn.Module) -> list[str]:
-    """Such as `scaling`, `eps` and `layer_idx`. A linear's sizes follow from its weight."""
-    return [] if isinstance(module, nn.Linear) else [name for name in vars(module) if name not in _NOT_SETTINGS]
+def settings_of(module: nn.Module) -> list[str]:
+    """The names of attributes such as `scaling`, `eps` and `layer_idx`. A linear's sizes follow from its weight."""
+    if isinstance(module, nn.Linear):
+        return []
+    return [name for name, value in vars(module).items() if name not in _NOT_SETTINGS and not isinstance(value, Bound)]
 
 
 def _has_address(tensor: Tensor) -> bool:
@@ -37,7 +36,8 @@ def _drops(module: nn.Module) -> bool:
     return any(isinstance(rate := vars(module).get(name), float) and rate > 0 for name in _DROPOUT_SETTINGS)
 
 
-def _passes_a_probe(part: nn.Module) -> bool:
+def _is_known_function(part: nn.Module) -> bool:
+    """Norms and activations are judged by what they compute, whoever wrote them."""
     for identify in (identify_norm, identify_activation):
         try:
             return bool(identify(part))
@@ -47,23 +47,27 @@ def _passes_a_probe(part: nn.Module) -> bool:
 
 
 class Guards:
-    """It holds no reference to the layer or its attributes, which hold it."""
+    """Covers a root module and some of its `parts`, by default all.
 
-    def __init__(self, layer: nn.Module, known_code: KnownCode) -> None:
-        self.parts = {name: part for name, part in layer.named_modules() if name}
-        modules = [layer, *self.parts.values()]
+    The root holds its guards, so they hold no reference to the root or to its attributes' dict.
+    """
+
+    def __init__(self, root: nn.Module, known_code: KnownCode, parts: dict[str, nn.Module] | None = None) -> None:
+        self.parts = {name: part for name, part in root.named_modules() if name} if parts is None else parts
+        modules = [root, *self.parts.values()]
         self.code = known_code.of(modules)
-        members = [table for each in modules for table in (each._modules, each._parameters, each._buffers) if table]
-        self.tensors = [value for table in members for value in table.values() if isinstance(value, Tensor)]
+        self.tables = [table for each in modules for table in (each._modules, each._parameters, each._buffers) if table]
+        self.table_sizes, self.children = list(map(len, self.tables)), root._modules
+        self.tensors = [value for table in self.tables for value in table.values() if isinstance(value, Tensor)]
 
-        entries: list[tuple[Any, str]] = [(table, name) for table in members for name in table]
-        entries += [(vars(part), name) for part in self.parts.values() for name in ("forward", *_settings(part))]
+        entries: list[tuple[Any, str]] = [(table, name) for table in self.tables for name in table]
+        entries += [(vars(part), name) for part in self.parts.values() for name in ("forward", *settings_of(part))]
         attributes: list[tuple[Any, str]] = [(part, "__class__") for part in self.parts.values()]
         attributes += [(each, "matrix") for each in self.tensors if type(each) is PackedWeight]
         self.snapshot = Snapshot(entries, attributes)
 
-        self.kind, self.own_names = type(layer), _settings(layer)
-        self.own_values = list(map(vars(layer).get, self.own_names))
+        self.kind, self.own_names = type(root), settings_of(root)
+        self.own_values = list(map(vars(root).get, self.own_names))
         configs = {id(each.config): each.config for each in modules if hasattr(vars(each).get("config"), "__dict__")}
         self.configs = list(map(vars, configs.values()))
         self.config_copies = [
@@ -73,57 +77,66 @@ class Guards:
 
         # Only native code keeps addresses. The aliases stop an address from being reused while it is compared.
         self.addressed = [tensor for tensor in self.tensors if _has_address(tensor)]
-        self.aliases, self.strides = [each.data for each in self.addressed], list(map(Tensor.stride, self.addressed))
-        self.floats = [
-            FloatTensor(table, name, tensor, tensor.data_ptr() if _has_address(tensor) else 0)
-            for table in members
-            for name, tensor in table.items()
-            if isinstance(tensor, Tensor) and type(tensor) is not PackedWeight
-        ]
+        self.aliases = [each.data for each in self.addressed]
+        self.addresses, self.strides = list(map(Tensor.data_ptr, self.aliases)), list(map(Tensor.stride, self.aliases))
+        self.storages = [each.untyped_storage() for each in self.aliases]
+        self.storage_addresses = list(map(UntypedStorage.data_ptr, self.storages))
         self.hooks = GLOBAL_HOOKS + [
             table for part in self.parts.values() for table in (part._forward_hooks, part._forward_pre_hooks)
         ]
-        self.layer_drops, self.dropping_parts = _drops(layer), list(filter(_drops, self.parts.values()))
+        self.root_drops, self.dropping_parts = _drops(root), list(filter(_drops, self.parts.values()))
 
-    def unchanged(self, layer: nn.Module) -> bool:
+    def memory_in_place(self) -> bool:
+        """`share_memory_` frees a storage's memory whoever holds it, and another thread may call it at any time."""
+        return list(map(UntypedStorage.data_ptr, self.storages)) == self.storage_addresses
+
+    def unchanged(self, root: nn.Module) -> bool:
         try:
             return (
                 self.snapshot.unchanged()
                 and self.code.snapshot.unchanged()
-                and type(layer) is self.kind
-                and all(map(is_, map(layer.__dict__.get, self.own_names), self.own_values))
+                and type(root) is self.kind
+                and root._modules is self.children
+                and list(map(len, self.tables)) == self.table_sizes
+                and all(map(is_, map(root.__dict__.get, self.own_names), self.own_values))
                 and self.configs == self.config_copies
-                and all(map(FloatTensor.is_in_place, self.floats))
+                and list(map(Tensor.data_ptr, self.addressed)) == self.addresses
                 and list(map(Tensor.stride, self.addressed)) == self.strides
             )
         except (RuntimeError, ValueError):  # A config holds an array that was replaced.
             return False
 
-    def replaced_forward(self) -> str | None:
-        """What the fused block would skip for as long as the layer stays as it is."""
+    def replaced_code(self, parts: dict[str, nn.Module] | None = None) -> str | None:
+        """Names foreign code in the root or its parts, which the fused path would skip."""
         if patch := self.code.patches.get(self.kind):
             return f"{patch} is patched"
-        for name, part in self.parts.items():
+        for name, part in (self.parts if parts is None else parts).items():
             if "forward" in vars(part) and not internals.only_aligns_devices(part):
                 return f"the forward of its {name} is replaced or offloaded"
             attention = vars(getattr(part, "config", part)).get(internals.ATTENTION_SETTING)
             if attention not in (None, "eager", "sdpa"):
                 return f"the attention implementation is {attention}"
-            # Norms and activations are judged by what they compute, whoever wrote them.
-            if (patch := self.code.patches.get(stock_class(part))) and not _passes_a_probe(part):
+            if (patch := self.code.patches.get(stock_class(part))) and not _is_known_function(part):
                 return f"{patch} is patched"
         return None
 
-    def hooked(self) -> str | None:
-        """What the fused block would skip in this call."""
+    def hooked(self, own_hook: object = None) -> str | None:
+        """Names a hook other than `own_hook`, which the fused path would skip."""
         if not any(self.hooks):
             return None
         if any(GLOBAL_HOOKS):
             return "a global module hook is registered"
         for name, part in self.parts.items():
-            if part._forward_pre_hooks or not all(map(internals.is_capturing_hook, part._forward_hooks.values())):
+            if (part._forward_pre_hooks or part._forward_hooks) and has_foreign_hook(part, own_hook):
                 return f"its {name} has a hook"
         return "attentions are requested" if internals.captures_inner_outputs() else None
 
-    def drops_out(self, layer: nn.Module) -> bool:
-        return (self.layer_drops and layer.training) or any(part.training for part in self.dropping_parts)
+    def drops_out(self, root: nn.Module) -> bool:
+        return (self.root_drops and root.training) or any(part.training for part in self.dropping_parts)
+
+
+def has_foreign_hook(module: nn.Module, own_hook: object = None) -> bool:
+    before, after = module._forward_pre_hooks, module._forward_hooks
+    return any(hook is not own_hook for hook in before.values()) or not all(
+        map(internals.is_capturing_hook, after.values())
+    )

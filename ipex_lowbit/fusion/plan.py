@@ -1,5 +1,6 @@
-"""A layer's description, bound to a back end, and the checks on each call of it."""
+"""A layer's description, proved and bound to a back end."""
 
+import functools
 import inspect
 from typing import Any
 
@@ -7,18 +8,22 @@ import torch
 from torch import Tensor, nn
 
 from .. import backends
-from ..backends.call import LayerCall
-from ..errors import Unsupported
+from ..backends.torch.runner import TorchRunner
+from ..errors import Unsupported, WeightsMoved
 from ..kv.adopt import adopt
 from ..kv.layer import KVLayer
 from ..models import describe
 from ..nn.linear import LowBitLinear
 from ..nn.weight import PackedWeight
+from ..spec import Attention, Stack, Sublayer
 from ..state.codecs import Codec
 from ..state.outliers import outlier_channels
+from .call import LayerCall
 from .guards import Guards
+from .masks import implicit_mask_of
+from .proof import Proofs
 
-# The arguments that a fused block reads, and those that the described layers pass on and never use.
+# The arguments that a fused layer reads, and those that the described layers pass on and never use.
 _READ_OR_IDLE = {
     *("attention_mask", "position_embeddings", "cache", "past_key_values", "is_causal"),
     *("cross_attention_states", "cross_attention_mask", "full_text_row_masked_out_mask"),
@@ -26,7 +31,7 @@ _READ_OR_IDLE = {
 }
 
 
-def _check_linear(linear: Any) -> None:
+def check_linear(linear: Any) -> None:
     if type(linear) not in (nn.Linear, LowBitLinear):
         raise Unsupported(f"a projection is a {type(linear).__name__}")
     if "weight" not in linear._parameters:
@@ -38,37 +43,40 @@ def _check_linear(linear: Any) -> None:
         raise Unsupported("a projection's weight does not have its shape")
 
 
+def cache_in(arguments: dict[str, Any]) -> Any:
+    cache = arguments.get("cache")
+    return arguments.get("past_key_values") if cache is None else cache
+
+
 class Plan:
-    """Good for as long as its `watch` sees no change. Building one raises `Unsupported` with the reason."""
+    """Good for as long as its `guards` see no change. Building one raises `Unsupported` with the reason."""
 
-    def __init__(self, layer: nn.Module, watch: Guards) -> None:
-        self.block = block = describe(layer)
-        for linear in (linear for linears in block.roles.values() for linear in linears):
-            _check_linear(linear)
-        if reason := watch.replaced_forward():
+    def __init__(self, layer: nn.Module, guards: Guards, proofs: Proofs) -> None:
+        self.description = description = describe(layer)
+        for linear in (linear for linears in description.roles.values() for linear in linears):
+            check_linear(linear)
+        if reason := guards.replaced_code():
             raise Unsupported(reason)
-        self.watch, self.runner = watch, backends.block_runner(block, watch.floats)
-        self.has_dropout = watch.layer_drops or bool(watch.dropping_parts)
+        proofs.require(layer, guards)
+        self.guards, self.width, self.runner = guards, description.width, backends.runner(Stack([description]))
+        self.has_dropout = guards.root_drops or bool(guards.dropping_parts)
 
-        attention = block.attention.op
-        self.width, self.heads, self.kv_heads, self.head_dim = (
-            block.width,
-            attention.heads,
-            attention.kv_heads,
-            attention.head_dim,
-        )
-        self.cross, self.causal, self.index = attention.source == "cross", attention.causal, attention.layer_idx
-        self.keys_are_polled = attention.keys_are_polled
-        # transformers' layers get their window from the mask alone.
-        self.window = attention.window if type(layer).__module__.startswith("transformers.") else None
+        self.attentions = description.attentions
+        self.own, self.cross = ([each.op for each in self.attentions if each.op.is_cross == x] for x in (False, True))
+        if len({op.heads for op in self.own}) > 1 or len({(op.heads, op.qkv[1].in_features) for op in self.cross}) > 1:
+            raise Unsupported("its attentions differ in their number of heads or in their source")
+        self._sizes = [(each.op.kv_heads, each.op.head_dim) for each in self.attentions]
+        self._runners = {(op.causal, op.window): self.runner for op in self.own[:1]}
+        self._outliers: dict[tuple[Attention, int], Tensor | None] = {}
+        self.window_is_in_mask = type(layer).__module__.startswith("transformers.")
+
         _, *parameters = inspect.signature(type(layer).forward).parameters.values()
         named = {each.name: each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
         self.positions = [name for name, each in named.items() if each.kind is not each.KEYWORD_ONLY]
         self.accepted = None if any(each.kind is each.VAR_KEYWORD for each in parameters) else set(named)
         self.defaults = {name: each.default for name, each in named.items()}
-        self.unread = (watch.code.argument_names | set(named)) - _READ_OR_IDLE - set(self.positions[:1])
-        self.takes_rotary = "position_embeddings" in named and not self.cross
-        self._wide: dict[int, Tensor | None] = {}
+        self.unread = (guards.code.argument_names | set(named)) - _READ_OR_IDLE - set(self.positions[:1])
+        self.takes_rotary = "position_embeddings" in named and bool(self.own)
 
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """The hidden states, and the arguments by name."""
@@ -88,103 +96,91 @@ class Plan:
         for name in self.unread.intersection(arguments):
             value, default = arguments[name], self.defaults.get(name)
             if value is not default and not (default is None and value is False):
-                return f"it is given {name}, which the fused block does not read"
+                return f"it is given {name}, which the fused layer does not read"
         return None
 
-    def _wide_channels(self, rotary_dim: int) -> Tensor | None:
-        if rotary_dim not in self._wide:
-            self._wide[rotary_dim] = outlier_channels(self.runner.typical_key_sizes(), rotary_dim)
-        return self._wide[rotary_dim]
+    def outliers(self, sublayer: Sublayer[Attention], rotary_dim: int) -> Tensor | None:
+        key = sublayer.op, 0 if sublayer.op.is_cross else rotary_dim
+        if key not in self._outliers:
+            self._outliers[key] = outlier_channels(self.runner.typical_key_sizes(sublayer), key[1])
+        return self._outliers[key]
 
-    def cache_layer(self, x: Tensor, arguments: dict[str, Any], codec: Codec) -> KVLayer | None:
-        cache = arguments.get("cache")
-        if cache is None:
-            cache = arguments.get("past_key_values")
-        if cache is None:
-            return None
-        if self.index is None:
-            raise Unsupported("it is given a cache, and its description has no layer_idx")
-        rotary = arguments.get("position_embeddings") if self.takes_rotary else None
-        batch, tokens, _ = x.shape
-        geometry = (batch, self.kv_heads, self.head_dim, x.device)
-        layer = adopt(
-            cache, self.index, geometry, x.dtype, codec, lambda: self._wide_channels(self._rotary_dim(rotary, x))
-        )
-        layer.holds_image, layer.lazy_keys = self.cross, self.keys_are_polled
-        first = cache.layers[0]
-        follows_first = self.index and not self.cross and type(first) is KVLayer and not first.holds_image
-        if follows_first and first.cumulative_length not in (0, layer.cumulative_length + tokens):
-            raise ValueError(
-                f"The cache's layers hold {first.cumulative_length - tokens} and {layer.cumulative_length} tokens: "
-                "it belongs to another model, or a call with it was interrupted."
+    def cache_views(
+        self, cache: Any, batch: int, dtype: torch.dtype, device: torch.device, codec: Codec, rotary_dim: int
+    ) -> list[KVLayer]:
+        """Takes over the cache's layer for each attention sublayer."""
+        views = []
+        for sublayer, (heads, head_dim) in zip(self.attentions, self._sizes, strict=True):
+            op = sublayer.op
+            if op.layer_idx is None:
+                raise Unsupported("it is given a cache, and its description has no layer_idx")
+            find_outliers = functools.partial(self.outliers, sublayer, rotary_dim)
+            views.append(
+                view := adopt(cache, op.layer_idx, (batch, heads, head_dim, device), dtype, codec, find_outliers)
             )
-        return layer
+            view.holds_image, view.lazy_keys = op.is_cross, op.keys_are_polled
+        return views
 
-    def _rotary_dim(self, rotary: Any, x: Tensor) -> int:
+    def views_for_call(self, x: Tensor, arguments: dict[str, Any], codec: Codec) -> list[KVLayer]:
+        if (cache := cache_in(arguments)) is None:
+            return []
+        rotary_dim = self.rotary_dim(arguments.get("position_embeddings"), x)
+        views = self.cache_views(cache, len(x), x.dtype, x.device, codec, rotary_dim)
+        first = cache.layers[0] if views else None
+        # The first layer has taken this call's tokens already.
+        if type(first) is KVLayer and not first.holds_image and not any(view is first for view in views):
+            for view in views:
+                if not view.holds_image and first.cumulative_length not in (0, view.cumulative_length + x.shape[1]):
+                    raise mismatched_lengths(first.cumulative_length - x.shape[1], view.cumulative_length)
+        return views
+
+    def rotary_dim(self, rotary: Any, x: Tensor) -> int:
         if not self.takes_rotary:
             return 0
         if type(rotary) not in (tuple, list) or len(rotary) != 2:
             raise Unsupported("position_embeddings is not a (cos, sin) pair")
         shape = rotary[0].shape
         fits = len(shape) == 3 and shape[0] in (1, x.shape[0]) and shape[1] == x.shape[1] and shape == rotary[1].shape
-        if not fits or shape[2] % 2 or not 0 < shape[2] <= self.head_dim:
+        if not fits or shape[2] % 2 or not 0 < shape[2] <= min(op.head_dim for op in self.own):
             raise Unsupported("position_embeddings has an unusual shape")
         return shape[2]
 
-    def call(self, x: Tensor, arguments: dict[str, Any], cache: KVLayer | None) -> LayerCall:
-        """The stock forward's arguments, with every shape checked."""
-        batch, tokens, _ = x.shape
-        rotary = source = row_scale = None
-        new_keys = tokens
+    def run(self, layer: nn.Module, x: Tensor, arguments: dict[str, Any], views: list[KVLayer]) -> Tensor:
+        call, runner = LayerCall(x, views, implicit_mask_of(arguments.get("attention_mask"))), self.runner
+        if self.rotary_dim(arguments.get("position_embeddings"), x):
+            call.set_rotary(*arguments["position_embeddings"])
+        if self.own:
+            runner = self._mask_self_attention(call, layer, arguments)
         if self.cross:
-            mask, source, row_scale = self._cross_inputs(x, arguments, cache)
-            new_keys = 0 if source is None else source.shape[1]
-        else:
-            mask = arguments.get("attention_mask")
-            if self._rotary_dim(arguments.get("position_embeddings"), x):
-                rotary = arguments["position_embeddings"]
-        keys = new_keys if cache is None else new_keys + cache.in_view
-        if mask is not None:
-            if (
-                not isinstance(mask, Tensor)
-                or mask.ndim != 4
-                or not (mask.dtype == torch.bool or mask.is_floating_point())
-            ):
-                raise Unsupported("the attention mask is not a 4-D tensor of bools or floats")
-            shape = mask.shape
-            if (
-                shape[0] not in (1, batch)
-                or shape[1] not in (1, self.heads)
-                or shape[2] not in (1, tokens)
-                or shape[3] != keys
-            ):
-                raise Unsupported("the attention mask does not match the queries and keys")
-        if not keys:
-            raise Unsupported("there are no keys to attend to")
-        if mask is None and self.window and keys > self.window:
-            raise Unsupported("it has more keys than its window, and no mask")
-        causal = arguments.get("is_causal")
-        return LayerCall(
-            x,
-            rotary,
-            mask,
-            self.causal if causal is None or self.cross else bool(causal),
-            cache,
-            new_keys,
-            source,
-            row_scale,
-        )
+            call.set_cross_inputs(arguments, self.cross[0])
+        step = call.step()
+        result = None if step is None else runner(step)
+        if not self.guards.memory_in_place():
+            raise WeightsMoved
+        return call.finish(result)
 
-    def _cross_inputs(self, x: Tensor, arguments: dict[str, Any], cache: KVLayer | None) -> tuple[Any, Any, Any]:
-        mask, source = arguments.get("cross_attention_mask"), arguments.get("cross_attention_states")
-        row_scale = arguments.get("full_text_row_masked_out_mask")
-        if source is not None:
-            width = self.block.attention.op.qkv[1].in_features
-            if source.shape[-1] != width or not source.numel() or source.numel() // width % len(x):
-                raise Unsupported("cross_attention_states does not match the batch")
-            source = source.reshape(len(x), -1, width)
-            if cache is not None and cache.in_view and mask is not None and mask.shape[-1] == source.shape[1]:
-                cache.forget_tokens()  # A later turn brings the earlier images again.
-        if row_scale is not None and row_scale.shape != (len(x), 1, x.shape[1], 1):
-            raise Unsupported("full_text_row_masked_out_mask does not match the text")
-        return mask, source, row_scale
+    def _mask_self_attention(self, call: LayerCall, layer: nn.Module, arguments: dict[str, Any]) -> TorchRunner:
+        """Returns the runner whose rules go with the call's mask."""
+        op, mask, implicit = self.own[0], arguments.get("attention_mask"), call.implicit
+        causal = op.causal if arguments.get("is_causal") is None else bool(arguments["is_causal"])
+        if implicit is not None:
+            if causal and not self.cross:
+                call.skip_padding()
+                return self._runner_for(True, implicit.windows[layer])
+            mask = implicit.build(layer, call.x, cache_in(arguments))
+        keys = call.set_mask(mask, op)
+        if mask is None and self.window_is_in_mask and op.window and keys > op.window:
+            raise Unsupported("it has more keys than its window, and no mask")
+        return self._runner_for(causal, op.window)
+
+    def _runner_for(self, causal: bool, window: int | None) -> TorchRunner:
+        if (causal, window) not in self._runners:
+            self._runners[causal, window] = backends.runner(Stack([self.description.with_masking(causal, window)]))
+        return self._runners[causal, window]
+
+
+def mismatched_lengths(one: int, other: int) -> ValueError:
+    return ValueError(
+        f"The cache's layers hold {one} and {other} tokens: it belongs to another model, or a call with it was "
+        "interrupted."
+    )

@@ -5,7 +5,7 @@ import warnings
 from torch import nn
 
 from ..errors import FallbackWarning
-from ..fusion.layer import fuse, unfuse
+from ..fusion.install import fuse, unfuse
 from ..nn.casts import protect_rope
 from ..nn.convert import has_matrix, match_class
 from ..nn.host import keep_on_host

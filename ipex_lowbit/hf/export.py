@@ -8,7 +8,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from .. import transformers_internals as internals
-from ..fusion.layer import unfuse
+from ..fusion.install import unfuse
 from ..nn.casts import protect_rope
 from ..nn.convert import as_matrix, has_matrix, match_class
 from ..nn.host import keep_on_host

@@ -9,10 +9,11 @@ from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 
 from ..backends.xpu import require_device
+from ..fusion.guards import ENGINE_SLOT
 from ..nn.bound import Bound, bound_function
 from ..quantize.config import LowBitConfig
-from ..transformers_internals import PROCESSOR_FACTORY
-from .generation import generate, logits_processors
+from ..transformers_internals import methods_that_overlook
+from .generation import decode, generate, generate_batch
 from .resizing import resize_token_embeddings
 from .saving import save
 
@@ -26,6 +27,13 @@ def _to(model: Any, *args: Any, **kwargs: Any) -> nn.Module:
 def _xpu(model: nn.Module, device: Any = None) -> nn.Module:
     require_device("xpu")
     return nn.Module.xpu(model, device)
+
+
+def _apply(model: nn.Module, convert: Any, recurse: bool = True) -> nn.Module:
+    """Every move and cast comes through here. The engine's plan would keep the old tensors alive."""
+    if slot := vars(model).get(ENGINE_SLOT):
+        slot.plan = None
+    return type(model)._apply(model, convert, recurse)
 
 
 def _cast(dtype: torch.dtype, model: nn.Module) -> nn.Module:
@@ -49,7 +57,8 @@ def _methods(model: nn.Module) -> dict[str, Callable[..., Any]]:
             "get_memory_footprint": _memory_footprint,
         }
     if isinstance(model, GenerationMixin):
-        methods |= {"generate": generate, PROCESSOR_FACTORY: logits_processors}
+        methods |= {"generate": generate, "generate_batch": generate_batch, "_apply": _apply}
+        methods |= methods_that_overlook(decode)
     return methods
 
 

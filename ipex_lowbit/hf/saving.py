@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from .. import transformers_internals as internals
-from ..fusion.layer import has_fused_decoder
+from ..fusion.install import has_fused_decoder
 from ..nn.convert import as_matrix, has_matrix
 from ..nn.packed import PackedModule, matrix_shape, packed_weight, packed_weights
 from ..nn.readonly import ReadOnly

@@ -1,5 +1,6 @@
 """Takes over the layers of the cache that a call brings, in place, so that the caller keeps its object."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,9 +11,14 @@ from ..errors import Unsupported
 from ..introspection import is_patched
 from ..state.codecs import Codec
 from ..transformers_internals import Cache, DynamicLayer, DynamicSlidingWindowLayer
-from .layer import KVLayer
+from .layer import Geometry, KVLayer
 
 STOCK_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
+
+
+@functools.lru_cache(8)
+def _is_patched(update: Callable[..., Any]) -> bool:
+    return is_patched(update, Cache.__module__)
 
 
 def _successor(stock: Any, codec: Codec | None) -> KVLayer:
@@ -30,12 +36,12 @@ def replace_empty_layer(cache: Any, index: Any, codec: Codec | None) -> None:
 def adopt(
     cache: Cache,
     index: int,
-    geometry: tuple[int, int, int, torch.device],
+    geometry: Geometry,
     dtype: torch.dtype,
     codec: Codec,
-    wide: Callable[[], Tensor | None],
+    find_outliers: Callable[[], Tensor | None],
 ) -> KVLayer:
-    """Layer `index` as a `KVLayer` ready for keys of `geometry`. A stock dynamic layer is converted to `codec`."""
+    """Returns layer `index` as a `KVLayer` ready for keys of `geometry`. A stock layer is converted to `codec`."""
     if getattr(type(cache), "update", None) is not Cache.update or getattr(cache, "offloading", False):
         raise Unsupported(f"the cache is an offloaded or custom one ({type(cache).__name__})")
     layers = cache.layers
@@ -47,11 +53,11 @@ def adopt(
     if type(old) is KVLayer:
         if old.codec is None and not codec.quantized:
             old.codec = codec
-        old.prepare(geometry, dtype, wide)
+        old.prepare(geometry, dtype, find_outliers)
         return old
     if type(old) not in STOCK_LAYERS:
         raise Unsupported(f"the cache is not dynamic: it has a {type(old).__name__}")
-    if is_patched(Cache.update, Cache.__module__) or is_patched(type(old).update, type(old).__module__):
+    if _is_patched(Cache.update) or _is_patched(type(old).update):
         raise Unsupported("the cache's update method is patched")
     if torch.is_grad_enabled() and old.is_initialized and (old.keys.requires_grad or old.values.requires_grad):
         raise Unsupported("gradients are required")  # As in prefix tuning.
@@ -62,10 +68,10 @@ def adopt(
         layer.prepare(
             (batch, heads, head_dim, old.keys.device),
             dtype,
-            wide if geometry[1:3] == (heads, head_dim) else lambda: None,
+            find_outliers if geometry[1:3] == (heads, head_dim) else lambda: None,
         )
-        layer.append(old.keys, old.values)
-        layer.cumulative_length = old.get_seq_length()
-    layer.prepare(geometry, dtype, wide)
+        rows = [codec.encode(old.keys.detach(), layer.outliers), codec.encode(old.values.detach())]
+        layer.hold(rows, old.get_seq_length() - old.keys.shape[2])
+    layer.prepare(geometry, dtype, find_outliers)
     layers[index] = layer
     return layer

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+
+from ..torch_internals import tree_map_only
 
 
 class LazyTensor(Tensor):

@@ -1,15 +1,16 @@
 """Which layer classes have a description."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from torch import nn
 
 from ..errors import Unsupported
-from ..spec import Block
-from ..spec.checks import check_block
+from ..spec import Layer
+from ..spec.checks import check_layer
 
-Describer = Callable[..., Block]
+Describer = Callable[..., Layer]
+Registered = TypeVar("Registered", bound=Describer)
 
 
 class _Entry(NamedTuple):
@@ -20,14 +21,14 @@ class _Entry(NamedTuple):
 _REGISTRY: dict[type | str, list[_Entry]] = {}
 
 
-def describes(*layers: type | str, package: str | None = None) -> Callable[[Describer], Describer]:
-    """Registers a function that maps a live layer onto a `Block`.
+def describes(*layers: type | str, package: str | None = None) -> Callable[[Registered], Registered]:
+    """Registers a function that maps a live layer onto a `Layer` or a `Block`.
 
     A layer is a class or a class name, and matches exactly: a subclass may differ in arithmetic. With `package`,
     the class and the parts it is built from must come from that package.
     """
 
-    def register(describer: Describer) -> Describer:
+    def register(describer: Registered) -> Registered:
         for layer in layers:
             _REGISTRY.setdefault(layer, []).insert(0, _Entry(describer, package))
         return describer
@@ -45,7 +46,11 @@ def is_described(module: nn.Module) -> bool:
     return _entry(module) is not None
 
 
-def describe(layer: nn.Module) -> Block:
+def describer_of(module: nn.Module) -> Describer | None:
+    return entry.describer if (entry := _entry(module)) else None
+
+
+def describe(layer: nn.Module) -> Layer:
     """The checked description of a layer as it is now, or `Unsupported` with the reason."""
     entry = _entry(layer)
     if entry is None:
@@ -54,8 +59,8 @@ def describe(layer: nn.Module) -> Block:
         if part._modules and type(part).__module__ != type(layer).__module__:
             raise Unsupported(f"its {name} is replaced by {type(part).__name__}")
     try:
-        block = entry.describer(layer)
+        description = entry.describer(layer)
     except AttributeError as error:
         raise Unsupported(f"it differs from its description: {error}") from error
-    check_block(block)
-    return block
+    check_layer(description)
+    return description

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from .. import backends
 from ..formats.base import NotFinite, TooLarge
-from ..fusion.layer import has_fused_decoder
+from ..fusion.install import has_fused_decoder
 from ..state.codecs import CODECS
 from ..torch_internals import ConvBase
 from .config import LowBitConfig

@@ -1,7 +1,7 @@
-"""What a transformer layer is made of. Architectures fill this in, and back ends run it."""
+"""A layer as a list of sublayers, and the ops and norms that those hold."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Literal, TypeVar
 
 from torch import Tensor, nn
@@ -59,6 +59,19 @@ class Attention:
     def kv_heads(self) -> int:
         return (sum(features(linear)[0] for linear in self.qkv) // self.head_dim - self.heads) // 2
 
+    @property
+    def is_cross(self) -> bool:
+        return self.source == "cross"
+
+    @property
+    def roles(self) -> dict[str, tuple[nn.Module, ...]]:
+        return {"qkv": self.qkv, "out": (self.out,)}
+
+    @property
+    def linear_groups(self) -> list[tuple[nn.Module, ...]]:
+        """The linears that read one input each. The first group reads the op's own input."""
+        return [self.qkv[:1], self.qkv[1:], (self.out,)] if self.is_cross else [self.qkv, (self.out,)]
+
 
 @dataclass(frozen=True, eq=False)
 class MLP:
@@ -78,32 +91,78 @@ class MLP:
     def activation_name(self) -> str:
         return identify_activation(self.activation)
 
+    @property
+    def roles(self) -> dict[str, tuple[nn.Module, ...]]:
+        return {"up": self.inputs, "down": (self.down,)}
+
+    @property
+    def linear_groups(self) -> list[tuple[nn.Module, ...]]:
+        return [self.inputs, (self.down,)]
+
 
 @dataclass(frozen=True, eq=False)
-class Branch(Generic[Op]):
-    """x + post_norm(op(pre_norm(x))) * scale, where the scale is per channel, or is tanh(gate)."""
+class Sublayer(Generic[Op]):
+    """sum_norm(x + post_norm(op(pre_norm(x))) * scale), where the scale is per channel, or is tanh(gate)."""
 
-    pre_norm: Norm
+    pre_norm: Norm | None
     op: Op
     post_norm: Norm | None = None
     scale: Tensor | None = None
     gate: Tensor | None = None
+    sum_norm: Norm | None = None
+    shares_input: bool = False  # The op reads what the sublayer before it read, and not that one's sum.
+
+
+Branch = Sublayer  # The name that goes with `Block`.
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
-    attention: Branch[Attention]
-    mlp: Branch[MLP]
-    parallel: bool = False  # Both branches read the one normed input.
+class Layer:
+    """Sublayers that run in order."""
+
+    sublayers: Sequence[Sublayer[Any]]
 
     @property
     def width(self) -> int:
-        return features(self.attention.op.out)[0]
+        first = self.sublayers[0].op
+        return features(first.out if isinstance(first, Attention) else first.down)[0]
+
+    @property
+    def attentions(self) -> list[Sublayer[Attention]]:
+        return [each for each in self.sublayers if isinstance(each.op, Attention)]
 
     @property
     def roles(self) -> dict[str, tuple[nn.Module, ...]]:
-        attention, mlp = self.attention.op, self.mlp.op
-        return {"qkv": attention.qkv, "out": (attention.out,), "up": mlp.inputs, "down": (mlp.down,)}
+        """All linears, by the names that `static_activations` uses."""
+        found: dict[str, tuple[nn.Module, ...]] = {}
+        for role, linears in (pair for each in self.sublayers for pair in each.op.roles.items()):
+            found[role] = (*found.get(role, ()), *linears)
+        return found
+
+    def with_masking(self, causal: bool, window: int | None) -> "Layer":
+        """This layer with another rule for which keys its self attention sees."""
+        return Layer(
+            [
+                replace(each, op=replace(each.op, causal=causal, window=window))
+                if isinstance(each.op, Attention) and not each.op.is_cross
+                else each
+                for each in self.sublayers
+            ]
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Block(Layer):
+    """The usual layer: attention, and then an MLP."""
+
+    sublayers: Sequence[Sublayer[Any]] = field(init=False, repr=False)
+    attention: Branch[Attention]
+    mlp: Branch[MLP]
+    parallel: bool = False  # Both branches read the layer's input.
+
+    def __post_init__(self) -> None:
+        mlp = replace(self.mlp, shares_input=True) if self.parallel else self.mlp
+        object.__setattr__(self, "sublayers", (self.attention, mlp))
 
 
 def features(linear: Any) -> tuple[int, int]:

@@ -1,7 +1,7 @@
 """The row formats of the KV cache, in plain torch. csrc/kernels/cache.h has the same layouts.
 
 A row is one head of one token, padded with zeros to a multiple of 16 channels. A quantized row is rotated before
-it is rounded, and depends on nothing but its own token. A quantized key row ends with its wide channels in fp16.
+it is rounded, and depends on nothing but its own token. A quantized key row ends with its outlier channels in fp16.
 """
 
 import functools
@@ -41,14 +41,14 @@ class Codec(ABC):
 
     @abstractmethod
     def row_size(self, head_dim: int) -> int:
-        """Elements of `dtype` in a row without wide channels."""
+        """Elements of `dtype` in a row without outlier channels."""
 
     @abstractmethod
-    def encode(self, states: Tensor, wide: Tensor | None = None) -> Tensor:
-        """[batch, heads, tokens, head_dim] to rows. `wide` is [heads, count] channel numbers."""
+    def encode(self, states: Tensor, outliers: Tensor | None = None) -> Tensor:
+        """Rounds [..., heads, tokens, head_dim] states to rows. `outliers` is [heads, count] channel numbers."""
 
     @abstractmethod
-    def decode(self, rows: Tensor, head_dim: int, wide: Tensor | None = None) -> Tensor: ...
+    def decode(self, rows: Tensor, head_dim: int, outliers: Tensor | None = None) -> Tensor: ...
 
     def __reduce__(self) -> tuple[object, tuple[str]]:
         return get_codec, (self.name,)
@@ -63,13 +63,13 @@ class FloatCodec(Codec):
     def row_size(self, head_dim: int) -> int:
         return padded(head_dim)
 
-    def encode(self, states: Tensor, wide: Tensor | None = None) -> Tensor:
+    def encode(self, states: Tensor, outliers: Tensor | None = None) -> Tensor:
         if self.dtype == torch.float16 != states.dtype:
             states = states.float().clamp(-MAX_FP16, MAX_FP16)
         missing = -states.shape[-1] % LANES
         return (F.pad(states, (0, missing)) if missing else states).to(self.dtype)
 
-    def decode(self, rows: Tensor, head_dim: int, wide: Tensor | None = None) -> Tensor:
+    def decode(self, rows: Tensor, head_dim: int, outliers: Tensor | None = None) -> Tensor:
         return rows[..., :head_dim]
 
 
@@ -84,7 +84,7 @@ def _as_bytes(values: Tensor) -> Tensor:
 
 
 class QuantizedCodec(Codec):
-    """A row is [codes][bf16 scales][wide channels]."""
+    """A row is [codes][bf16 scales][outlier channels]."""
 
     dtype = torch.uint8
     quantized = True
@@ -106,11 +106,11 @@ class QuantizedCodec(Codec):
         dim = padded(head_dim)
         return dim * self.code_bits // 8 + 2 * dim // self.channels_per_scale(dim)
 
-    def encode(self, states: Tensor, wide: Tensor | None = None) -> Tensor:
+    def encode(self, states: Tensor, outliers: Tensor | None = None) -> Tensor:
         dim = padded(states.shape[-1])
         x, tail = F.pad(states.float(), (0, dim - states.shape[-1])), []
-        if wide is not None:
-            index = wide.long()[None, :, None].expand(*x.shape[:-1], -1)
+        if outliers is not None:
+            index = outliers.long()[:, None].expand(*x.shape[:-1], -1)
             tail = [_as_bytes(x.gather(-1, index).clamp(-MAX_FP16, MAX_FP16).half())]
             x = x.scatter(-1, index, 0)
         groups = (x @ hadamard(dim, x.device)).float().unflatten(-1, (-1, self.channels_per_scale(dim)))
@@ -118,14 +118,14 @@ class QuantizedCodec(Codec):
         codes = self.to_codes(groups * inverse(scales)[..., None])
         return torch.cat([codes.flatten(-2), _as_bytes(scales.bfloat16()), *tail], -1)
 
-    def decode(self, rows: Tensor, head_dim: int, wide: Tensor | None = None) -> Tensor:
+    def decode(self, rows: Tensor, head_dim: int, outliers: Tensor | None = None) -> Tensor:
         dim, end = padded(head_dim), self.row_size(head_dim)
         code_bytes = dim * self.code_bits // 8
         scales = rows[..., code_bytes:end].view(torch.bfloat16)
         groups = self.from_codes(rows[..., :code_bytes].unflatten(-1, (scales.shape[-1], -1))) * scales[..., None]
         x = (groups.flatten(-2) @ hadamard(dim, rows.device)).float()
-        if wide is not None:
-            index = wide.long()[None, :, None].expand(*x.shape[:-1], -1)
+        if outliers is not None:
+            index = outliers.long()[:, None].expand(*x.shape[:-1], -1)
             x = x.scatter(-1, index, rows[..., end:].view(torch.float16).float())
         return x[..., :head_dim]
 

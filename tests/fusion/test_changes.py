@@ -1,5 +1,6 @@
 """A change to the model, or to the code that it runs, takes effect as it would in stock."""
 
+import contextlib
 import copy
 import functools
 import gc
@@ -19,6 +20,7 @@ from transformers.models.llama import modeling_llama as llama
 
 from ipex_lowbit import AutoModelForCausalLM, FallbackWarning, dequantize, explain, optimize_model
 from ipex_lowbit.backends.cpu import library
+from ipex_lowbit.engine import TokenHistory
 from ipex_lowbit.fusion.layer import fused_forward
 from ipex_lowbit.models import describes, registry
 from ipex_lowbit.models.llama import llama as describe_llama
@@ -64,7 +66,7 @@ def test_stock_code_is_followed_once_for_all_layers():
     model = exact("llama")[0]
     result(model, tiny.text())
     for each in (model, copy.deepcopy(model)):
-        first, *others = (fused_forward(layer).plan(layer).watch.code for layer in each.model.layers)
+        first, *others = (fused_forward(layer).plan(layer).guards.code for layer in each.model.layers)
         assert others and all(other is first for other in others)
 
 
@@ -188,7 +190,11 @@ IN_ANY_THREAD = {
     "a move": moved_norms,
     "a matrix": replaced_matrix,
 }
-BY_THE_CALLER = {"a setting": lambda model: lambda: setattr(model.model.layers[1].self_attn, "scaling", 2.0)}
+BY_THE_CALLER = {
+    "a setting": lambda model: lambda: setattr(model.model.layers[1].self_attn, "scaling", 2.0),
+    "the last norm": lambda model: lambda: setattr(model.model.norm, "variance_epsilon", 0.5),
+    "the angles": lambda model: lambda: model.model.rotary_emb.inv_freq.mul_(3),
+}
 
 
 class Streamer:
@@ -210,34 +216,36 @@ def test_a_change_that_a_streamer_makes(change):
     (model, stock), make = exact("llama"), (IN_ANY_THREAD | BY_THE_CALLER)[change]
     before, expected = logits(stock), logits(stock, streamer=Streamer(make(stock)))
     assert error(logits(model, streamer=Streamer(make(model))), expected) < 2e-5 < error(before, expected) / 100
+    assert explain(model).decode_loop == ("transformers" if change == "a hook" else "engine")
 
 
 @pytest.mark.filterwarnings("ignore::ipex_lowbit.FallbackWarning")
 @pytest.mark.parametrize("change", IN_ANY_THREAD)
 def test_a_change_that_another_thread_makes(change, monkeypatch):
-    """The call has no callback of its own: the thread gets its turn after the head's matmul for the fifth token."""
+    """The call has no callback of its own: the thread gets its turn after the step for the fifth token."""
     (model, stock), make = exact("llama"), IN_ANY_THREAD[change]
     expected, thread = logits(stock, streamer=Streamer(make(stock))), threading.Thread(target=make(model))
-    native, calls = library.core().linear, []
+    append = TokenHistory.append
 
-    def linear(*arguments):
-        calls.append(status := native(*arguments))
-        if len(calls) == 5:
+    def append_and_wait(history, column):
+        append(history, column)
+        if history.length - history.prompt_length == 5:
             thread.start()
             thread.join()
-        return status
 
-    monkeypatch.setattr(library.core(), "linear", linear)
+    monkeypatch.setattr(TokenHistory, "append", append_and_wait)
     assert error(logits(model), expected) < 2e-5
+    assert explain(model).decode_loop == ("transformers" if change == "a hook" else "engine")
 
 
+@pytest.mark.parametrize("in_engine", [False, True])
 @pytest.mark.parametrize("call", [1, 7])
-def test_memory_that_moves_during_a_native_call(call, monkeypatch):
+def test_memory_that_moves_during_a_native_call(call, in_engine, monkeypatch):
     """What the call has read may have been freed, so its result must not be used."""
-    (model, stock), native, calls = exact("llama"), library.core().block, []
+    (model, stock), native, calls = exact("llama"), library.core().step, []
     norm = model.model.layers[0].input_layernorm.weight
 
-    def block(*arguments):
+    def step(*arguments):
         calls.append(arguments)
         if len(calls) != call:
             return native(*arguments)
@@ -247,9 +255,10 @@ def test_memory_that_moves_during_a_native_call(call, monkeypatch):
         norm.share_memory_().copy_(values)
         return status
 
-    monkeypatch.setattr(library.core(), "block", block)
-    with pytest.warns(FallbackWarning, match="moved") if call == 1 else torch.no_grad():
-        assert error(logits(model), logits(stock)) < 2e-5
+    monkeypatch.setattr(library.core(), "step", step)
+    with contextlib.nullcontext() if in_engine else pytest.warns(FallbackWarning, match="moved"):
+        assert error(logits(model, output_hidden_states=not in_engine), logits(stock)) < 2e-5
+    assert len(calls) > call and explain(model).decode_loop == ("engine" if in_engine else "transformers")
 
 
 @pytest.mark.parametrize("way", ["optimized", "loaded", "reloaded", "copied", "on the host", "seeing"])

@@ -52,8 +52,8 @@ class Operations(RuleBasedStateMachine):
         length, offset = layer.get_mask_sizes(tokens)
         returned = torch.stack(layer.update(*new))
         rounded = [
-            layer.codec.decode(layer.codec.encode(states, wide), 24, wide)
-            for states, wide in zip(new, (layer.wide, None), strict=True)
+            layer.codec.decode(layer.codec.encode(states, outliers), 24, outliers)
+            for states, outliers in zip(new, (layer.outliers, None), strict=True)
         ]
         self.plain = torch.cat([self.plain, torch.stack(rounded)], 3)
         torch.testing.assert_close(returned, self.visible(tokens))
@@ -90,7 +90,9 @@ class Operations(RuleBasedStateMachine):
     @rule()
     def fork(self):
         original, self.layer = self.layer, copy.deepcopy(self.layer)
-        original.key_rows.zero_()
+        for state in original.states:
+            for buffer in state.buffers:
+                buffer.zero_()
 
     @invariant()
     def holds_the_same(self):
@@ -105,9 +107,9 @@ TestOperations.settings = settings(max_examples=60, stateful_step_count=20)
 
 @pytest.mark.parametrize("name", NOISE)
 def test_native_rows_are_the_torch_codecs(name, level):
-    caches = [exact("qwen3", kv_cache=each)[0](**tiny.text()).cache.layers[0] for each in (name, "fp32")]
+    caches = [exact("qwen3", kv_cache=each)[0](**tiny.text(padded=False)).cache.layers[0] for each in (name, "fp32")]
     assert error(caches[0].values, caches[1].values) < NOISE[name]
-    assert_rows_encode(CODECS[name], caches[0].value_rows[:, :, :21], caches[1].values)
+    assert_rows_encode(CODECS[name], caches[0].encoded()[1], caches[1].values)
 
 
 @pytest.mark.parametrize("name", CODECS)
@@ -126,9 +128,9 @@ def test_what_is_stored_depends_on_neither_chunks_nor_padding(name, backend):
     class Stored(transformers.DynamicCache):
         def update(self, keys, values, index, *args, **kwargs):
             held = self.source.layers[index]
-            tokens, slack = slice(held.end - 30, held.end), 1e-5 if index else 1e-6
-            assert_rows_encode(held.codec, held.key_rows[:, :, tokens], keys, held.wide, slack)
-            assert_rows_encode(held.codec, held.value_rows[:, :, tokens], values, None, slack)
+            (key_rows, value_rows), slack = held.encoded(), 1e-5 if index else 1e-6
+            assert_rows_encode(held.codec, key_rows[:, :, -30:], keys, held.outliers, slack)
+            assert_rows_encode(held.codec, value_rows[:, :, -30:], values, None, slack)
             checked.append(held.codec.name)
             return held.keys[:, :, -30:].double(), held.values[:, :, -30:].double()
 
@@ -153,7 +155,7 @@ def test_huge_key_channels_survive(name, tokens_at_once, backend):
         return torch.cat(logits, 1), cache.layers[0]
 
     (logits, layer), (expected, exact_layer) = run(name, True), run("fp32", True)
-    assert layer.wide is not None and run(name, False)[1].wide is None
+    assert layer.outliers is not None and run(name, False)[1].outliers is None
     assert error(layer.keys[..., :20], exact_layer.keys[..., :20]) < 1.2 * NOISE[name]
     assert error(logits, expected) < 2 * NOISE[name]
 
@@ -202,7 +204,7 @@ def test_tokens_are_written_in_place(backend):
     addresses = set()
     for _ in range(200):
         model(torch.tensor([[5]]), cache=cache)
-        addresses.add((cache.layers[0].key_rows.data_ptr(), cache.layers[0].capacity))
+        addresses.add(((state := cache.layers[0].states[0]).buffers[0].data_ptr(), state.capacity))
     assert len(addresses) <= 4
 
 
@@ -235,3 +237,47 @@ def test_a_foreign_cache_is_refused(backend):
         with pytest.raises(ValueError, match="another model"):
             model(torch.tensor([[5]]), cache=source(**tiny.text(batch)).cache)
     assert torch.equal(result(model, tiny.text()), expected)
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_an_edit_in_place_reaches_a_cache_of_the_models_dtype(batch):
+    """The sliding layer's ring has wrapped by then, and the rows have different lengths."""
+    given, results = tiny.text(batch), []
+    mask = torch.cat([given["attention_mask"], torch.ones(batch, 1, dtype=torch.long)], 1)
+    for model in exact("qwen2"):
+        cache = transformers.DynamicCache(config=model.config)
+        for end in range(1, 22):
+            model(given["input_ids"][:, end - 1 : end], attention_mask=mask[:, :end], cache=cache)
+        for layer in cache.layers:
+            keys, values = layer.keys, layer.values
+            keys[:, :, -3] *= -1
+            values.mul_(2)
+        results.append(model(given["input_ids"][:, -1:], attention_mask=mask, cache=cache).logits)
+    assert error(*results) < 2e-5
+
+
+def test_leading_padding_is_not_stored(backend):
+    model, given = exact("llama")[0], tiny.text()
+    cache = model(**given).cache
+    layer = cache.layers[1]
+    assert [state.length for state in layer.states] == [21, 17, 13] and layer.keys.shape[2] == 21
+    assert torch.equal(layer.keys.abs().sum((1, 3)) > 0, given["attention_mask"].bool())
+    cache.batch_select_indices([2, 0, 2])
+    cache.crop(-15)
+    assert [state.length for state in layer.states] == [0, 6, 0] and cache.get_seq_length() == 6
+    chosen = {name: each[[2, 0, 2]] for name, each in given.items()}
+    rest = result(model, chosen | {"input_ids": chosen["input_ids"][:, 6:]}, cache=cache)
+    assert error(rest, result(model, chosen, logits_to_keep=15)) < 2e-5
+    assert_fused(model, backend)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_evicted_keys_keep_their_positions(family, backend):
+    (model, stock), ids = exact(family), tiny.text(2, 22, padded=False)["input_ids"]
+    cache = model(ids[:, :21]).cache
+    for layer in cache.layers:
+        layer.keys, layer.values = layer.keys[:, :, -4:], layer.values[:, :, -4:]
+        layer.cumulative_length = 21
+    expected = stock(ids[:, 21:], attention_mask=(torch.arange(22) > 16).expand(2, -1), cache=stock(ids[:, :21]).cache)
+    assert error(model(ids[:, 21:], cache=cache).logits, expected.logits) < 2e-5
+    assert_fused(model, backend)

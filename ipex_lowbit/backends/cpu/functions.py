@@ -2,16 +2,19 @@
 
 import ctypes
 import functools
-from ctypes import c_char_p, c_double, c_int64, c_void_p
+from ctypes import POINTER, c_double, c_int64, c_void_p
 from typing import Any
 
-from . import abi
+import torch
+from torch import Tensor
+
+from . import abi, header
 
 _SIGNATURES = {
-    "block": (c_int64, c_char_p, c_char_p, c_int64),
-    "linear": (c_int64, c_char_p, c_void_p, c_void_p, c_int64, c_int64),
-    "quantize": (c_int64, c_char_p, c_void_p, c_int64, c_void_p),
-    "gather": (c_int64, c_char_p, c_void_p, c_void_p, c_int64, c_void_p, c_int64),
+    "step": (c_int64, POINTER(header.Stack), POINTER(header.Step), c_int64),
+    "linear": (c_int64, POINTER(header.Linear), c_void_p, c_void_p, c_int64, c_int64),
+    "quantize": (c_int64, POINTER(header.Linear), c_void_p, c_int64, c_void_p),
+    "gather": (c_int64, POINTER(header.Linear), c_void_p, c_void_p, c_int64, c_void_p, c_int64),
     "read_rate": (c_double, c_void_p, c_int64),
     "multiply_rate": (c_double,),
 }
@@ -37,6 +40,14 @@ class Core:
             function.restype, function.argtypes = result, [c_int64, c_int64, *arguments]
             if result is c_double:
                 function.errcheck = _checked_rate
-            return functools.partial(function, abi.LEVELS.index(level_name))
+            return functools.partial(function, header.LEVELS.index(level_name))
 
-        self.block, self.linear, self.quantize, self.gather, self.read_rate, self.multiply_rate = map(bind, _SIGNATURES)
+        self.step, self.linear, self.quantize, self.gather, self.read_rate, self.multiply_rate = map(bind, _SIGNATURES)
+
+    def multiply(self, matrix: header.Linear, rows: int, x: Tensor) -> Tensor:
+        """Contiguous [..., cols] activations times a matrix of `rows`."""
+        y = x.new_empty(*x.shape[:-1], rows)
+        if count := y.numel():
+            threads, dtype = torch.get_num_threads(), header.DTYPES[x.dtype]
+            abi.check(self.linear(threads, matrix, abi.address(x), y.data_ptr(), dtype, count // rows))
+        return y

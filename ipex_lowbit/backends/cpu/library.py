@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from ...errors import FallbackWarning, unknown
+from ...torch_internals import is_jit_tracing
 from .. import verification
-from . import abi, self_test
+from . import abi, header, self_test
 from .functions import Core
 
 LEVEL_VARIABLE = "IPEX_LOWBIT_CPU"
@@ -25,10 +26,10 @@ def cores() -> dict[str, Core]:
     """Each level that this build can run on this CPU, lowest first. Raises `OSError` without a usable library."""
     # torch is loaded by now, so the library binds to the OpenMP runtime that torch brought.
     library = ctypes.CDLL(str(PATH))
-    if library.lb_abi_version() != abi.VERSION:
+    if library.lb_abi_version() != header.VERSION or header.built_layout(library) != header.declared_layout():
         raise OSError(f"{PATH} was built from another version of the sources")
     levels = library.lb_levels()
-    return {name: Core(library, name) for number, name in enumerate(abi.LEVELS) if levels >> number & 1}
+    return {name: Core(library, name) for number, name in enumerate(header.LEVELS) if levels >> number & 1}
 
 
 def _once(choose: Callable[[], Core | None]) -> Callable[[], Core | None]:
@@ -49,11 +50,11 @@ def _once(choose: Callable[[], Core | None]) -> Callable[[], Core | None]:
 @_once
 def core() -> Core | None:
     """The highest level that is allowed and passes its self-test, or None for the torch back end."""
-    ceiling = os.environ.get(LEVEL_VARIABLE) or abi.LEVELS[-1]
+    ceiling = os.environ.get(LEVEL_VARIABLE) or header.LEVELS[-1]
     if ceiling == "torch":
         return None
-    if ceiling not in abi.LEVELS:
-        raise unknown(f"{LEVEL_VARIABLE} value", ceiling, [*abi.LEVELS, "torch"])
+    if ceiling not in header.LEVELS:
+        raise unknown(f"{LEVEL_VARIABLE} value", ceiling, [*header.LEVELS, "torch"])
     try:
         available = cores()
     except OSError as error:
@@ -63,7 +64,7 @@ def core() -> Core | None:
         )
         warnings.warn(message, FallbackWarning, stacklevel=3)
         return None
-    for name in reversed(abi.LEVELS[: abi.LEVELS.index(ceiling) + 1]):
+    for name in reversed(header.LEVELS[: header.LEVELS.index(ceiling) + 1]):
         if name in available:
             if not (problem := self_test.failure(available[name])):
                 return available[name]
@@ -77,5 +78,5 @@ def core() -> Core | None:
 
 def serves(tensor: Tensor, dtype: torch.dtype | None = None) -> bool:
     """Whether native code can take this tensor, to give results of `dtype`. A tracer would not see the call."""
-    plain = type(tensor) in abi.PLAIN and tensor.is_cpu and (dtype or tensor.dtype) in abi.DTYPES
-    return plain and not torch._C._get_tracing_state() and not torch.compiler.is_compiling() and core() is not None
+    plain = type(tensor) in abi.PLAIN and tensor.is_cpu and (dtype or tensor.dtype) in header.DTYPES
+    return plain and not is_jit_tracing() and not torch.compiler.is_compiling() and core() is not None

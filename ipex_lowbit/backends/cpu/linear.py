@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from ...errors import Unsupported
-from ...formats import BlockFormat, Format
+from ...formats import Format
 from ...formats.base import TooLarge
 from ..torch import linear as reference
-from . import abi, library, structs
+from . import abi, header, library, structs
 from .functions import Core
 from .memory import empty_weight
 
@@ -20,17 +20,9 @@ def _core() -> Core:
     return core
 
 
-def _multiply(matrix: structs.Struct, rows: int, x: Tensor) -> Tensor:
-    y = x.new_empty(*x.shape[:-1], rows)
-    if count := y.numel():
-        threads = torch.get_num_threads()
-        abi.check(_core().linear(threads, matrix, abi.address(x), y.data_ptr(), abi.DTYPES[x.dtype], count // rows))
-    return y
-
-
-def _struct(module: Any, shape: tuple[int, int]) -> structs.Struct:
+def _struct(module: Any, shape: tuple[int, int]) -> header.Linear:
     """An operand's matrix never changes, so without a bias it is described once."""
-    matrix = vars(module).get("held")
+    matrix = vars(module).get("packed_matrix")
     if matrix is None or module.bias is not None:
         return structs.linear(module, shape)
     if matrix.native is None:
@@ -42,7 +34,7 @@ def linear(module: Any, x: Tensor) -> Tensor:
     x, shape = x.resolve_neg().contiguous(), (module.out_features, module.in_features)
     try:
         if x.shape[-1] == shape[1]:
-            return _multiply(_struct(module, shape), shape[0], x)
+            return _core().multiply(_struct(module, shape), shape[0], x)
     except Unsupported:  # An odd bias, say: torch either copes or names the problem.
         pass
     return reference.project((module,), x)
@@ -51,22 +43,22 @@ def linear(module: Any, x: Tensor) -> Tensor:
 def dense_linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
     x, rows = x.resolve_neg().contiguous(), len(weight)
     try:
-        return _multiply(structs.dense_matrix(weight, bias, (rows, x.shape[-1])), rows, x)
+        return _core().multiply(structs.dense_matrix(weight, bias, (rows, x.shape[-1])), rows, x)
     except Unsupported:
         return torch.nn.functional.linear(x, weight, bias)
 
 
 def embedding(module: Any, ids: Tensor) -> Tensor:
-    format, shape, ids = module.format, (module.num_embeddings, module.embedding_dim), ids.long().contiguous()
+    shape, ids = (module.num_embeddings, module.embedding_dim), ids.long().contiguous()
     rows = ids.new_empty(*ids.shape, shape[1], dtype=module.dtype)
     if not rows.numel():
         return rows
     try:
-        table, (output, dtype) = _struct(module, shape), abi.array(rows)
+        table, output = _struct(module, shape), abi.array(rows, [])
     except Unsupported:
         return reference.embedding(module, ids)
-    codebook = format.codebook.data_ptr() if isinstance(format, BlockFormat) else None
-    abi.check(_core().gather(torch.get_num_threads(), table, codebook, abi.address(ids), ids.numel(), output, dtype))
+    threads, codebook = torch.get_num_threads(), structs.codebook(module.format)
+    abi.check(_core().gather(threads, table, codebook, abi.address(ids), ids.numel(), output.data, output.dtype))
     return rows
 
 
@@ -79,8 +71,9 @@ def quantize(format: Format, weights: Tensor, importance: Tensor | None) -> Tens
     packed = empty_weight(format.shape(rows, cols))
     packed.view(-1)[format.panels(packed, cols).numel() :] = 0
     target = structs.packed_matrix(format, packed, (rows, cols))
-    status = _core().quantize(torch.get_num_threads(), target, *abi.array(weights), abi.array(importance, (cols,))[0])
-    if status == abi.TOO_LARGE:
+    source, costs = abi.array(weights, target.owners), abi.array(importance, target.owners, (cols,))
+    status = _core().quantize(torch.get_num_threads(), target, source.data, source.dtype, costs.data)
+    if status == header.TOO_LARGE:
         raise TooLarge(format.name)
     abi.check(status)
     return packed

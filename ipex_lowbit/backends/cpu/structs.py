@@ -1,58 +1,28 @@
-"""Matrices, blocks and calls as the structs of csrc/api.h.
+"""Matrices and stacks as the structures of csrc/api.h.
 
 Another thread may replace a module's tensors at any time. So each tensor is read once, into an alias. Its shape, dtype
-and address all come from that alias, and the struct keeps the alias alive.
+and address all come from that alias, and the `owners` of the outermost structure keep the alias's storage alive.
 """
 
-import struct
+from ctypes import pointer
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...errors import Unsupported
-from ...formats import Format
-from ...kv.layer import KVLayer
-from ...spec import Block, Branch, Norm
-from ...spec.probes import ACTIVATIONS
-from ..call import LayerCall
-from . import abi
-from .abi import NO_ARRAY, address, alias, array
+from ...formats import BlockFormat, Format
+from ...spec import MLP, Attention, Norm, Stack, Sublayer
+from . import header
+from .abi import address, alias, array
 
-_NORM_NUMBERS = {"rms": 1, "layer": 2}
 _MOST_W8A8_COLUMNS = 2**31 // 128**2  # A row's sum stays in int32.
-_NO_LINEAR = bytes(abi.LINEAR.size)
-_NO_ROPE, _NO_MASK, _NO_CACHE = (0,) * 6, (0,) * 5, (0,) * 7
 
 
-class Struct(bytes):
-    """The bytes of a struct. They own the memory behind their addresses, so whoever has them may pass them on."""
-
-    owners: tuple[object, ...]
-
-
-def _owning(data: bytes, *owners: object) -> Struct:
-    made = Struct(data)
-    made.owners = owners
+def dense_matrix(weight: Tensor, bias: Tensor | None, shape: tuple[int, int]) -> header.Linear:
+    made = header.Linear(format=header.DENSE, rows=shape[0], cols=shape[1], owners=[])
+    made.weight, made.bias = array(weight, made.owners, shape), array(bias, made.owners, shape[:1])
     return made
-
-
-def _fields(*values: int | float | bytes) -> Struct:
-    parts = (
-        each if isinstance(each, bytes) else struct.pack("d" if isinstance(each, float) else "q", each)
-        for each in values
-    )
-    return _owning(b"".join(parts), *values)
-
-
-def _vector(tensor: Tensor | None, size: int) -> Struct:
-    tensor = None if tensor is None else alias(tensor)
-    return _owning(struct.pack("2q", *array(tensor, (size,))), tensor)
-
-
-def dense_matrix(weight: Tensor, bias: Tensor | None, shape: tuple[int, int]) -> Struct:
-    weight, bias = alias(weight), None if bias is None else alias(bias)
-    return _owning(abi.LINEAR.pack(0, *shape, *array(weight, shape), *array(bias, shape[:1]), 0, 0), weight, bias)
 
 
 def packed_matrix(
@@ -61,117 +31,122 @@ def packed_matrix(
     shape: tuple[int, int],
     bias: Tensor | None = None,
     w8a8_scales: tuple[Tensor, Tensor] | None = None,
-) -> Struct:
-    packed, bias, scales = alias(packed), None if bias is None else alias(bias), (0, 0)
+) -> header.Linear:
+    packed = alias(packed)
     if packed.shape != format.shape(*shape) or packed.element_size() != 1 or not packed.is_contiguous():
         raise Unsupported(f"a {packed.dtype} tensor of shape {tuple(packed.shape)} is no {format} matrix of {shape}")
+    made = header.Linear(format=header.FORMAT_NUMBERS[format.name], rows=shape[0], cols=shape[1], owners=[packed])
+    made.weight.data, made.bias = address(packed), array(bias, made.owners, shape[:1])
     if w8a8_scales is not None:
-        w8a8_scales = per_channel, step = alias(w8a8_scales[0]), alias(w8a8_scales[1])
-        if shape[1] > _MOST_W8A8_COLUMNS or {per_channel.dtype, step.dtype} != {torch.float32}:
+        per_channel, step = array(w8a8_scales[0], made.owners, shape[1:]), array(w8a8_scales[1], made.owners, (1,))
+        if shape[1] > _MOST_W8A8_COLUMNS or {per_channel.dtype, step.dtype} != {header.DTYPES[torch.float32]}:
             raise Unsupported("a w8a8 linear is too wide, or its scales are not float32")
-        scales = array(per_channel, shape[1:])[0], array(step, (1,))[0]
-    data = abi.LINEAR.pack(
-        abi.FORMAT_NUMBERS[format.name], *shape, address(packed), 0, *array(bias, shape[:1]), *scales
-    )
-    return _owning(data, packed, bias, w8a8_scales)
+        made.input_scale, made.static_scale = per_channel.data, step.data
+    return made
 
 
-def linear(module: Any, shape: tuple[int, int] | None = None) -> Struct:
-    """The module's matrix, which must have `shape` if that is given."""
-    shape = shape or (module.out_features, module.in_features)
+def linear(module: Any, shape: tuple[int, int] | None = None) -> header.Linear:
+    """The matrix of a linear or an embedding, which must have `shape` if that is given."""
+    shape, bias = shape or (module.out_features, module.in_features), getattr(module, "bias", None)
     if getattr(module, "format", None) is None:
-        return dense_matrix(module.weight, module.bias, shape)
+        return dense_matrix(module.weight, bias, shape)
     format = module.format
     scales = (module.input_scale, module.static_scale) if format.name == "w8a8" else None
-    return packed_matrix(format, module.packed(), shape, module.bias, scales)
+    return packed_matrix(format, module.packed(), shape, bias, scales)
 
 
-def _norm(norm: Norm | None, size: int) -> Struct:
-    if norm is None:
-        return _fields(0, *NO_ARRAY, *NO_ARRAY, 0.0, 0.0)
-    weight, bias = _vector(norm.weight, size), _vector(norm.bias, size)
-    return _fields(_NORM_NUMBERS[norm.kind], weight, bias, float(norm.eps), float(norm.offset))
+def codebook(format: Format | None) -> int | None:
+    """The address of the values of a format's integer codes, if it has such codes."""
+    return format.codebook.data_ptr() if isinstance(format, BlockFormat) else None
 
 
-def _branch(branch: Branch, width: int) -> Struct:
-    gated = branch.gate is not None
-    scale = _vector(branch.gate, 1) if gated else _vector(branch.scale, width)
-    return _fields(_norm(branch.pre_norm, width), _norm(branch.post_norm, width), scale, gated)
+class _StackBuilder:
+    """The core itself checks that the matrices' shapes fit the other sizes."""
+
+    def __init__(self, width: int) -> None:
+        self.width, self.owners = width, list[Any]()
+
+    def linear(self, module: Any, shape: tuple[int, int] | None = None) -> header.Linear:
+        made = linear(module, shape)
+        self.owners += made.owners
+        return made
+
+    def norm(self, norm: Norm | None, size: int) -> header.Norm:
+        if norm is None:
+            return header.Norm()
+        weight, bias = (array(each, self.owners, (size,)) for each in (norm.weight, norm.bias))
+        return header.Norm(
+            kind=header.NORM_NUMBERS[norm.kind], weight=weight, bias=bias, eps=norm.eps, offset=norm.offset
+        )
+
+    def attention(self, op: Attention, rotary_kind: int) -> header.Attention:
+        heads, kv_heads, head_dim = map(int, (op.heads, op.kv_heads, op.head_dim))
+        spans_heads = op.qk_norm_scope == "width"
+        return header.Attention(
+            heads=heads,
+            kv_heads=kv_heads,
+            head_dim=head_dim,
+            causal=bool(op.causal),
+            cross=op.is_cross,
+            window=min(int(op.window or 0), 2**62),
+            rotary=rotary_kind,
+            scale=float(op.scale),
+            softcap=float(op.softcap or 0),
+            qkv_count=len(op.qkv),
+            qkv=tuple(map(self.linear, op.qkv)),
+            out=self.linear(op.out),
+            q_norm=self.norm(op.q_norm, heads * head_dim if spans_heads else head_dim),
+            k_norm=self.norm(op.k_norm, kv_heads * head_dim if spans_heads else head_dim),
+            qk_norm_spans_heads=spans_heads,
+        )
+
+    def mlp(self, op: MLP) -> header.Mlp:
+        return header.Mlp(
+            gate_kind=header.GATE_NUMBERS["packed" if op.packed_gate else None if op.gate is None else "own"],
+            activation=header.ACTIVATION_NUMBERS[op.activation_name],
+            gate=header.Linear() if op.gate is None else self.linear(op.gate),
+            up=self.linear(op.up),
+            down=self.linear(op.down),
+        )
+
+    def sublayer(self, sublayer: Sublayer[Any], rotary_kind: int, ends_layer: bool) -> header.Sublayer:
+        gated = sublayer.gate is not None
+        made = header.Sublayer(
+            pre_norm=self.norm(sublayer.pre_norm, self.width),
+            post_norm=self.norm(sublayer.post_norm, self.width),
+            sum_norm=self.norm(sublayer.sum_norm, self.width),
+            scale=array(sublayer.gate if gated else sublayer.scale, self.owners, (1 if gated else self.width,)),
+            scale_is_gate=gated,
+            shares_input=bool(sublayer.shares_input),
+            ends_layer=ends_layer,
+        )
+        if isinstance(sublayer.op, Attention):
+            made.op, made.attention = header.OP_NUMBERS["attention"], pointer(self.attention(sublayer.op, rotary_kind))
+        else:
+            made.op, made.mlp = header.OP_NUMBERS["mlp"], pointer(self.mlp(sublayer.op))
+        return made
 
 
-def block(block: Block) -> Struct:
-    """The core itself checks that the matrices' shapes fit the block's sizes."""
-    attention, mlp = block.attention.op, block.mlp.op
-    width, heads, kv_heads, head_dim = map(int, (block.width, attention.heads, attention.kv_heads, attention.head_dim))
-    spans_heads = attention.qk_norm_scope == "width"
-    return _fields(
-        *(width, heads, kv_heads, head_dim, int(attention.window or 0)),
-        attention.source == "cross",
-        bool(block.parallel),
-        float(attention.scale),
-        float(attention.softcap or 0),
-        _branch(block.attention, width),
-        _branch(block.mlp, width),
-        len(attention.qkv),
-        *map(linear, attention.qkv),
-        _NO_LINEAR * (3 - len(attention.qkv)),
-        linear(attention.out),
-        _norm(attention.q_norm, heads * head_dim if spans_heads else head_dim),
-        _norm(attention.k_norm, kv_heads * head_dim if spans_heads else head_dim),
-        spans_heads,
-        2 if mlp.packed_gate else mlp.gate is not None,
-        list(ACTIVATIONS).index(mlp.activation_name),
-        _NO_LINEAR if mlp.gate is None else linear(mlp.gate),
-        linear(mlp.up),
-        linear(mlp.down),
+def stack(stack: Stack) -> header.Stack:
+    """ctypes itself keeps alive the structures that others point to."""
+    builder = _StackBuilder(int(stack.layers[0].width))
+    sublayers = [
+        builder.sublayer(sublayer, stack.rotary_kind(number), place == len(layer.sublayers))
+        for number, layer in enumerate(stack.layers)
+        for place, sublayer in enumerate(layer.sublayers, 1)
+    ]
+    made = header.Stack(
+        width=builder.width,
+        sublayer_count=len(sublayers),
+        sublayers=(header.Sublayer * len(sublayers))(*sublayers),
+        embedding_scale=stack.embedding_scale,
+        final_norm=builder.norm(stack.final_norm, builder.width),
+        logit_softcap=stack.logit_softcap or 0,
+        owners=builder.owners,
     )
-
-
-def _floats(tensor: Tensor) -> Tensor:
-    return tensor.contiguous() if tensor.dtype in abi.DTYPES else tensor.float().contiguous()
-
-
-def _cache(cache: KVLayer, keys: Tensor, values: Tensor, wide: Tensor | None) -> tuple[int, ...]:
-    past = cache.in_view
-    first = (cache.end - past) * keys.element_size()
-    assert cache.codec is not None
-    return (
-        keys.data_ptr() + first * keys.stride(2),
-        values.data_ptr() + first * values.stride(2),
-        abi.CACHE_NUMBERS[cache.codec.name],
-        keys.shape[2],
-        past,
-        *(NO_ARRAY if wide is None else (wide.data_ptr(), wide.shape[1])),
-    )
-
-
-def call(call: LayerCall) -> tuple[Struct, Tensor]:
-    """The call, and the tensor that it will write its output to. It also reserves room in the cache."""
-    x, rotary, mask, causal, cache, new_keys, source, row_scale = call
-    x = x.contiguous()
-    batch, tokens, _ = x.shape
-    given, y = array(x), torch.empty_like(x)
-    rope: tuple[int, ...] = _NO_ROPE
-    if rotary is not None:
-        rotary = cos, sin = _floats(rotary[0]), _floats(rotary[1])
-        rope_batch, _, rotary_dim = cos.shape
-        rope = (*array(cos), *array(sin), rotary_dim, tokens * rotary_dim if rope_batch > 1 else 0)
-    mask_fields: tuple[int, ...] = _NO_MASK
-    if mask is not None:
-        mask = mask if mask.dtype in abi.MASK_DTYPES else mask.float()
-        mask = mask if mask.stride(3) == 1 else mask.contiguous()
-        strides = (stride if size > 1 else 0 for size, stride in zip(mask.shape[:3], mask.stride(), strict=False))
-        mask_fields = (address(mask), abi.MASK_DTYPES[mask.dtype], *strides)
-    source = None if source is None else _floats(source)
-    row_scale = None if row_scale is None else _floats(row_scale)
-    extras = (*array(source), 0 if source is None else new_keys, *array(row_scale))
-    buffers = None
-    cache_fields: tuple[int, ...] = _NO_CACHE
-    if cache is not None:
-        cache.reserve(new_keys)
-        buffers = (cache.key_rows, cache.value_rows, cache.wide)
-        cache_fields = _cache(cache, *buffers)
-    data = abi.CALL.pack(
-        *given, y.data_ptr(), given[1], batch, tokens, bool(causal), *rope, *mask_fields, *extras, *cache_fields
-    )
-    return _owning(data, x, y, rotary, mask, source, row_scale, buffers), y
+    if stack.embedding is not None:
+        made.embedding = pointer(builder.linear(stack.embedding, (stack.embedding.num_embeddings, builder.width)))
+        made.codebook = codebook(getattr(stack.embedding, "format", None))
+    if stack.head is not None:
+        made.head = pointer(builder.linear(stack.head))
+    return made

@@ -9,36 +9,59 @@ from ...spec import Attention
 _QUERIES_AT_ONCE = 256  # Bounds the masks and scores that are made here.
 
 
-def attend(spec: Attention, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
-    """On [batch, heads, tokens, head_dim]. The last query lines up with the last key."""
+def attend(
+    op: Attention, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, visible: Tensor | None = None
+) -> Tensor:
+    """Takes [batch, heads, tokens, head_dim]. The last query lines up with the last key.
+
+    `visible` has a bool for each key. A `mask` replaces both it and the op's own rules.
+    """
     tokens, keys = q.shape[2], k.shape[2]
-    causal = causal and mask is None
-    windowed = causal and spec.window is not None and keys > spec.window
+    causal = op.causal and mask is None
+    window = op.window if causal and op.window is not None and keys > op.window else None
     if mask is not None and mask.is_floating_point() and mask.dtype != q.dtype:
         mask = mask.to(q.dtype)
-    if not spec.softcap and not windowed and (not causal or tokens in (1, keys)):
-        return _sdpa(spec, q, k, v, mask, causal and tokens > 1)
+    if not op.softcap and not window and visible is None and (not causal or tokens in (1, keys)):
+        return _sdpa(op, q, k, v, mask, causal and tokens > 1)
     parts = []
     for first in range(0, tokens, _QUERIES_AT_ONCE):
-        rows = slice(first, first + _QUERIES_AT_ONCE)
-        visible = mask if mask is None or mask.shape[2] == 1 else mask[:, :, rows]
-        if causal and (tokens > 1 or windowed):
-            positions = torch.arange(keys, device=q.device)
-            behind = positions[keys - tokens :][rows, None] - positions
-            visible = (behind >= 0) & (behind < (spec.window or keys))
-        parts.append((_softcapped if spec.softcap else _sdpa)(spec, q[:, :, rows], k, v, visible))
+        rows, seen = range(first, min(first + _QUERIES_AT_ONCE, tokens)), range(keys)
+        if mask is not None:
+            part_mask: Tensor | None = mask if mask.shape[2] == 1 else mask[:, :, rows.start : rows.stop]
+        else:
+            own_keys = range(keys - tokens + rows.start, keys - tokens + rows.stop)
+            if causal:
+                seen = range(max(0, own_keys.start - window + 1) if window else 0, own_keys.stop)
+            part_mask = mask_between(op, own_keys, seen, visible, q.device)
+        near_k, near_v = (each[:, :, seen.start : seen.stop] for each in (k, v))
+        parts.append(
+            (_softcapped if op.softcap else _sdpa)(op, q[:, :, rows.start : rows.stop], near_k, near_v, part_mask)
+        )
     return torch.cat(parts, 2)
 
 
-def _sdpa(spec: Attention, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool = False) -> Tensor:
+def mask_between(
+    op: Attention, queries: range, keys: range, visible: Tensor | None, device: torch.device
+) -> Tensor | None:
+    """Which of `keys` each query sees, or None if each sees all. A query has the number of its own key."""
+    mask = None if visible is None else visible[None, keys.start : keys.stop]
+    if op.causal and (len(queries) > 1 or len(keys) > (op.window or len(keys))):
+        query_numbers, key_numbers = (torch.arange(each.start, each.stop, device=device) for each in (queries, keys))
+        behind = query_numbers[:, None] - key_numbers
+        near = (behind >= 0) & (behind < (op.window or keys.stop))
+        mask = near if mask is None else near & mask
+    return mask
+
+
+def _sdpa(op: Attention, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool = False) -> Tensor:
     grouped = q.shape[1] != k.shape[1]
-    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=spec.scale, enable_gqa=grouped)
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=op.scale, enable_gqa=grouped)
 
 
-def _softcapped(spec: Attention, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-    assert spec.softcap
+def _softcapped(op: Attention, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    assert op.softcap
     scores = (q.unflatten(1, (k.shape[1], -1)) @ k[:, :, None].mT).flatten(1, 2).float()
-    scores = (scores * (spec.scale / spec.softcap)).tanh() * spec.softcap
+    scores = (scores * (op.scale / op.softcap)).tanh() * op.softcap
     if mask is not None:
         scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
     weights = scores.clamp_min(torch.finfo(scores.dtype).min).softmax(-1).to(v.dtype)

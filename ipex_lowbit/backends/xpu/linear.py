@@ -86,7 +86,7 @@ def _mergeable(linears: Sequence[Any]) -> bool:
     return len(linears) == 1 or (len(names) == 1 and distinct and names.isdisjoint((None, "w8a8")))
 
 
-def settle(linears: Sequence[Any]) -> MergedBuffer | None:
+def ensure_merged(linears: Sequence[Any]) -> MergedBuffer | None:
     """Returns one buffer for linears that share an input, repacking them if needed, or None without a fast path."""
     if not hasattr(linears[0], "format") or not _mergeable(linears):
         return None
@@ -106,7 +106,7 @@ def project(linears: Sequence[Any], x: Tensor) -> Tensor:
     if not x.numel():
         return x.new_empty(*x.shape[:-1], sum(linear.out_features for linear in linears))
     with verification.lock:  # Another thread may be saving the model, which restores the stored layout.
-        merged = settle(linears)
+        merged = ensure_merged(linears)
         if merged is None:
             return reference.project(linears, x)
         y = merged.project(linears, x.reshape(-1, x.shape[-1]))

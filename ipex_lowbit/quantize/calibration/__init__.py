@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import FallbackWarning, Unsupported
-from ...fusion.layer import described_layers
+from ...fusion.install import described_layers
 from ...models import describe
 from ...nn.convert import as_matrix
+from ...spec import Layer
 from ..config import LowBitConfig
 from ..selection import Target
 from .smoothing import choose_divisors
@@ -38,16 +39,26 @@ class Calibration:
             getattr(module, name).copy_(value)
 
 
+def _shared_inputs(layer: Layer) -> list[dict[Any, str | None]]:
+    """The groups of a layer's linears that read one input, with each linear's role."""
+    roles = {linear: role for role, linears in layer.roles.items() for linear in linears}
+    entries: list[list[nn.Module]] = []
+    inner: list[tuple[nn.Module, ...]] = []
+    for before, sublayer in zip((None, *layer.sublayers), layer.sublayers, strict=False):
+        first, *others = sublayer.op.linear_groups
+        if not (before and sublayer.shares_input and sublayer.pre_norm is before.pre_norm):
+            entries.append([])
+        entries[-1] += first
+        inner += others
+    return [{linear: roles[linear] for linear in group} for group in (*inner, *entries)]
+
+
 def _groups(model: nn.Module, modules: list[nn.Module]) -> Iterator[dict[Any, str | None]]:
-    """The modules that read one input, with their roles. A parallel block's one norm feeds both of its branches."""
+    """Splits `modules` into groups that read one input. Those in a described layer come with their roles."""
     alone = dict.fromkeys(modules)
     for _, layer in described_layers(model):
         with contextlib.suppress(Unsupported):
-            block = describe(layer)
-            qkv, out, up, down = (dict.fromkeys(linears, role) for role, linears in block.roles.items())
-            image_readers = block.attention.op.qkv[1:] if block.attention.op.source == "cross" else ()
-            cross = {linear: qkv.pop(linear) for linear in image_readers}
-            for group in (cross, out, down, *((qkv | up,) if block.parallel else (qkv, up))):
+            for group in _shared_inputs(describe(layer)):
                 if members := [linear for linear in group if alone.pop(linear, True) is None]:
                     yield {linear: group[linear] for linear in members}
     for module in alone:

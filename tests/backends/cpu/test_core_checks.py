@@ -1,44 +1,51 @@
 """The raw library refuses every argument that it cannot serve, and writes nothing when it does."""
 
+import ctypes
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
 import pytest
 import tiny
 import torch
-from struct_fields import BLOCK, CALL, edited, linear_fields, read
+from struct_fields import editing, places, read
 from torch import nn
 
 from ipex_lowbit import optimize_model
 from ipex_lowbit.backends import cpu
-from ipex_lowbit.backends.cpu import abi, library, structs
-from ipex_lowbit.backends.cpu.self_test import blocks, cases, samples
+from ipex_lowbit.backends.cpu import abi, header, library, structs
+from ipex_lowbit.backends.cpu.self_test import cases, layers, samples
 from ipex_lowbit.formats import FORMATS
 from ipex_lowbit.formats.matrix import Operand
+from ipex_lowbit.spec import Norm, Stack
 
 HUGE = (2**31, 2**62, -(2**63))
 
 
 class Calls:
-    """A good call of each function. Keyword arguments replace its arguments, or the fields of its structs."""
+    """A good call of each function. Keyword arguments replace its arguments, or the fields of its structures."""
 
-    def __init__(self, **case):
+    def __init__(self, whole_model=False, **case):
         case, random = cases.Case("", calls=(3,), width=40, **case), samples.Samples()
-        block = cases.block_of(case, random)
-        self.cache = blocks._empty_cache(case, random)
-        self.struct = structs.block(block)
-        self.call, self.y = structs.call(cases.call_of(case, block, random)._replace(cache=self.cache))
-        assert self.y.shape == (1, 3, 40)  # Every function's output fits in it.
+        self.states, layer = layers.empty_states(case, random), cases.layer_of(case, random)
+        step, stack = layers.step_of(cases.inputs_of(case, random), slice(0, 3), self.states), Stack([layer])
+        if whole_model:
+            table = SimpleNamespace(weight=torch.randn(9, 40), num_embeddings=9)
+            stack = Stack([layer], (), table, final_norm=Norm("rms", None), head=nn.Linear(40, 40))
+            step = step._replace(x=None, ids=[0, 8, 3], logit_tokens=[0, 1, 2])
+        runner = cpu.NativeRunner(stack, library.cores()["portable"])
+        self.stack, (self.step, self.y) = runner.struct, runner.describe(step)
+        assert self.y.shape == (3, 40)  # Every function's output fits in it.
         self.y.fill_(7)
         self.x, self.ids, self.format = torch.randn(20, 40), torch.tensor([0, 19, 3]), FORMATS["sym_int4"]
         self.packed = self.format.quantize(self.x)
         self.matrix = structs.packed_matrix(self.format, self.packed, (20, 40))
+        self.fields = read(self.stack, self.step)
 
     def run(self, function, **changes):
-        x, y, matrix = self.x.data_ptr(), self.y.data_ptr(), edited(self.matrix, linear_fields(), changes)
+        x, y, matrix = self.x.data_ptr(), self.y.data_ptr(), self.matrix
         arguments = {
-            "block": {
-                "block": edited(self.struct, BLOCK, changes),
-                "call": edited(self.call, CALL, changes),
-                "step": 0,
-            },
+            "step": {"stack": self.stack, "step": self.step, "resume": 0},
             "linear": {"matrix": matrix, "input": x, "output": y, "dtype": 0, "tokens": 3},
             "quantize": {"matrix": matrix, "input": x, "dtype": 0, "importance": None},
             "gather": {
@@ -53,9 +60,11 @@ class Calls:
             "multiply_rate": {},
         }[function]
         arguments = {"level": 0, "threads": 1} | arguments
-        assert set(changes) <= {*arguments, *BLOCK, *CALL, *linear_fields()}
+        edited = (self.stack, self.step) if function == "step" else (matrix,)
+        assert set(changes) <= {*arguments, *places(*edited)}
         raw = getattr(library.cores()["portable"], function).func
-        return raw(*(changes.get(name, value) for name, value in arguments.items()))
+        with editing(changes, *edited):
+            return raw(*(changes.get(name, value) for name, value in arguments.items()))
 
     def assert_refused(self, function, reason, **changes):
         packed = self.packed.clone()
@@ -64,14 +73,14 @@ class Calls:
         assert (self.y == 7).all() and torch.equal(self.packed, packed)
 
 
-KERNELS = ("block", "linear", "quantize", "gather")
+KERNELS = ("step", "linear", "quantize", "gather")
 
 
 @pytest.mark.parametrize("function", [*KERNELS, "read_rate", "multiply_rate"])
 def test_levels_and_threads(function):
     calls = Calls()
-    lacking = [number for number, name in enumerate(abi.LEVELS) if name not in library.cores()]
-    for level in (-1, len(abi.LEVELS), 64, *HUGE, *lacking):
+    lacking = [number for number, name in enumerate(header.LEVELS) if name not in library.cores()]
+    for level in (-1, len(header.LEVELS), 64, *HUGE, *lacking):
         calls.assert_refused(function, "instruction set", level=level)
     for threads in (0, -1, 4097, 2**32 + 1, *HUGE):
         calls.assert_refused(function, "thread count", threads=threads)
@@ -83,7 +92,7 @@ def test_levels_and_threads(function):
 @pytest.mark.parametrize("function", ["linear", "quantize", "gather"])
 def test_matrices(function):
     calls = Calls()
-    without_kernel = {"linear": [], "quantize": [0], "gather": [0, abi.FORMAT_NUMBERS["w8a8"]]}[function]
+    without_kernel = {"linear": [], "quantize": [0], "gather": [0, header.FORMAT_NUMBERS["w8a8"]]}[function]
     for format in (-1, len(FORMATS) + 1, 2**32 + 1, *without_kernel):
         calls.assert_refused(function, "weight format", format=format)
     for field in ("dtype", "weight.dtype", "bias.dtype"):
@@ -96,11 +105,11 @@ def test_matrices(function):
     pointers = {"linear": ["input", "output"], "quantize": ["input"], "gather": ["codebook", "ids", "output"]}[function]
     for name in ("matrix", *pointers):
         calls.assert_refused(function, "null", **{name: None})
-    calls.assert_refused(function, "null", weight=0)
+    calls.assert_refused(function, "null", **{"weight.data": None})
 
 
 def test_counts_scales_and_ids():
-    calls, w8a8 = Calls(), abi.FORMAT_NUMBERS["w8a8"]
+    calls, w8a8 = Calls(), header.FORMAT_NUMBERS["w8a8"]
     for count in (-1, 2**62):
         calls.assert_refused("linear", "size", tokens=count)
         calls.assert_refused("gather", "size", count=count)
@@ -115,97 +124,135 @@ def test_counts_scales_and_ids():
     assert calls.run("linear", tokens=0, input=None, output=None) == calls.run("gather", count=0, ids=None) == 0
 
 
-def test_every_enumeration_of_a_block():
-    calls = Calls()
+def test_every_enumeration_of_a_step():
+    calls = Calls(rotary_dim=8)
+    names = [name for name in calls.fields if "cross_mask" not in name]
     kinds = {
-        "dtype": (4, [name for name in BLOCK + CALL if name.endswith(".dtype")]),
-        "weight format": (14, [name for name in BLOCK if name.endswith(".format")]),
-        "cache format": (6, ["cache.format"]),
-        "norm": (3, [name for name in BLOCK if name.endswith(".kind")]),
-        "activation": (3, ["activation"]),
-        "gate": (3, ["gate_kind"]),
-        "flag": (2, ["cross", "parallel", "spans_heads", "causal", "attention.is_gate", "mlp.is_gate"]),
+        "dtype": (4, [name for name in names if name.endswith(".dtype")]),
+        "weight format": (14, [name for name in names if name.endswith(".format") and name != "state.format"]),
+        "cache format": (6, ["state.format"]),
+        "norm": (3, [name for name in names if name.endswith(".kind")]),
+        "activation": (3, ["mlp.activation"]),
+        "gate": (3, ["mlp.gate_kind"]),
+        "op": (2, ["first.op", "second.op"]),
+        "flag": (2, [name for name in names if re.search("cross|causal|spans|is_gate|shares|ends_layer", name)]),
     }
     for reason, (first_unknown, fields) in kinds.items():
+        assert fields
         for field in fields:
             for value in (-1, first_unknown, 2**32):
-                calls.assert_refused("block", reason, **{field: value})
-    calls.assert_refused("block", "dtype", **{"input.dtype": abi.MASK_DTYPES[torch.bool]})
-    calls.assert_refused("block", "norm", **{"attention.pre.kind": 0})
+                calls.assert_refused("step", reason, **{field: value})
+    calls.assert_refused("step", "dtype", **{"input.dtype": header.MASK_DTYPES[torch.bool]})
+    calls.assert_refused("step", "flag", **{"first.shares_input": 1})
+    calls.assert_refused("step", "flag", **{"second.ends_layer": 0})
 
 
-def test_sizes_and_pointers_of_a_block():
-    calls = Calls(cache="sym_int8", wide=2, rotary_dim=8, mask="bool")
-    shapes = ["width", "heads", "kv_heads", "head_dim", "qkv_count"]
-    shapes += [name for name in BLOCK if name.endswith((".rows", ".cols"))]
-    good = read(calls.struct, BLOCK)
+def test_sizes_and_pointers_of_a_step():
+    options = {"cache": "sym_int8", "outliers": 2, "rotary_dim": 8, "mask": "bool", "padding": True}
+    calls = Calls(**options)
+    good = calls.fields
+    shapes = ["width", *(f"attention.{name}" for name in ("heads", "kv_heads", "head_dim", "qkv_count"))]
+    shapes += ["state.heads", "state.head_dim"]
+    shapes += [name for name in good if name.endswith((".rows", ".cols")) and name != "rotary.rows"]
     for field in shapes:
         for size in (0, -1, good[field] + 1, *HUGE):
-            calls.assert_refused("block", "size", **{field: size})
-    strides = [name for name in CALL if name.endswith("stride")]
-    counts = ["batch", "tokens", "rotary_dim", "source_tokens", "cache.capacity", "cache.past", "cache.wide_count"]
-    for field in strides + counts:
+            calls.assert_refused("step", "size", **{field: size})
+    counts = ["sequence_count", "sublayer_count", "logit_count", "attention.rotary", "rotary.rows", "rotary.dim"]
+    counts += [f"state.{name}" for name in ["capacity", "head_rows", "origin", "window", "outlier_count"]]
+    counts += [name for name in good if re.match(r"sequence\.(\w*(tokens|past|count|row)|mask\.\w+_stride)$", name)]
+    for field in counts:
         for size in (-1, 2**62):
-            calls.assert_refused("block", "size", **{field: size})
+            calls.assert_refused("step", "size", **{field: size})
     for changes in (
-        {"window": -1},
-        {"batch": 0},
-        {"tokens": 0},
-        {"rotary_dim": 7},
-        {"rotary_dim": 22},
-        {"source_tokens": 1},
-        {"cache.capacity": 2},
-        {"cache.past": calls.cache.capacity - 2},
-        {"cache.wide_count": 1},
-        {"cache.wide_count": 34},
-        {"cache.format": 0},  # Only a quantized cache has wide channels.
+        {"attention.window": -1},
+        {"attention.rotary": 1},
+        {"sequence_count": 0},
+        {"sublayer_count": 0},
+        {"logit_count": 1},  # The stack has no head.
+        {"rotary.dim": 7},
+        {"rotary.dim": 22},
+        {"sequence.tokens": 0},
+        {"sequence.rotary_row": 1},
+        {"sequence.state_count": 0},
+        {"sequence.source_tokens": 1, "source.data": calls.x.data_ptr()},
+        {"sequence.past": good["state.capacity"] - 2},
+        {"sequence.past": 99, "state.window": good["state.capacity"] - 1},
+        {"state.capacity": 2},
+        {"state.head_rows": good["state.capacity"] - 1},
+        {"state.origin": 1},
+        {"state.outlier_count": 1},
+        {"state.outlier_count": 34},
+        {"state.format": 0},  # Only a quantized cache has outlier channels.
     ):
-        calls.assert_refused("block", "size", **changes)
-    for field in (
-        "input",
-        "output",
-        "cos",
-        "sin",
-        "cache.keys",
-        "cache.values",
-        "cache.wide",
-        "v.weight",
-        "gate.weight",
-    ):
-        calls.assert_refused("block", "null", **{field: 0})
-    for changes in ({"block": None}, {"call": None}, {"mlp.is_gate": 1}):
-        calls.assert_refused("block", "null", **changes)
-    assert Calls(cache="sym_int8", wide=2, rotary_dim=8, mask="bool").run("block") == 0
+        calls.assert_refused("step", "size", **changes)
+    pointers = "stack step sublayers sequences input.data output.data first.attention second.mlp rotary.cos.data"
+    pointers += " rotary.sin.data state.keys state.values state.outliers attention.v.weight.data mlp.gate.weight.data"
+    for field in (pointers + " sequence.states sequence.rotaries sequence.visible").split():
+        calls.assert_refused("step", "null", **{field: None})
+    calls.assert_refused("step", "null", **{"second.scale_is_gate": 1})
+    assert Calls(**options).run("step") == 0
     for channel in (-1, 20):
-        calls.cache.wide[-1, -1] = channel
-        calls.assert_refused("block", "channel")
+        calls.states[0].outliers[-1, -1] = channel
+        calls.assert_refused("step", "channel")
+
+
+def test_the_embedding_and_the_head():
+    calls = Calls(whole_model=True)
+    for field in ("ids", "logits", "logit_tokens", "embedding.weight.data", "head.weight.data"):
+        calls.assert_refused("step", "null", **{field: None})
+    for changes in ({"embedding.cols": 41}, {"head.cols": 41}, {"head.rows": 0}, {"logit_count": 4}):
+        calls.assert_refused("step", "size", **changes)
+    calls.assert_refused("step", "weight format", **{"embedding.format": header.FORMAT_NUMBERS["w8a8"]})
+    calls.assert_refused("step", "null", **{"embedding.format": header.FORMAT_NUMBERS["sym_int4"]})  # No code book.
+    calls.assert_refused("step", "token id", **{"embedding.rows": 8})
+    calls.assert_refused("step", "token id", logit_tokens=calls.ids.data_ptr())
+    assert calls.run("step") == 0 and not (calls.y == 7).any()
 
 
 def test_cross_attention():
     calls = Calls(cross=True)
-    calls.assert_refused("block", "causal", causal=1)
-    calls.assert_refused("block", "null", source=0)
-    calls.assert_refused("block", "size", source_tokens=0)
-    calls.assert_refused("block", "size", qkv_count=1)
-    assert calls.run("block") == 0
+    calls.assert_refused("step", "causal", **{"attention.causal": 1})
+    calls.assert_refused("step", "null", **{"source.data": None})
+    calls.assert_refused("step", "dtype", **{"sequence.cross_mask.entries.dtype": 4})
+    for changes in ({"sequence.source_tokens": 0}, {"attention.qkv_count": 1}, {"state.window": 30}):
+        calls.assert_refused("step", "size", **changes)
+    assert calls.run("step") == 0
 
 
-def test_a_step_must_be_where_the_thread_paused():
+def test_a_step_resumes_only_where_the_thread_paused():
     calls = Calls()
-    for step in (-1, 1, 2, *HUGE):
-        calls.assert_refused("block", "step", step=step)
+    for resume in (-1, 1, 2, *HUGE):
+        calls.assert_refused("step", "did not pause", resume=resume)
+
+
+def test_python_declares_what_the_header_does():
+    """The library reports every field and constant of the header, and Python's agree with that report."""
+    source = re.sub("//.*", "", (Path(__file__).parents[3] / "csrc/api.h").read_text())
+    names = set(re.findall(r"\bk[A-Z]\w+", source)) - {"kAbiVersion"}
+    for name, body in re.findall(r"(?s)struct (?!Kernels|LayoutEntry)(\w+) \{(.*?)\};", source):
+        names |= {name, *(f"{name}.{field}" for field in re.findall(r"(\w+)(?:\[\d\])?[,;]", body))}
+    built = header.built_layout(ctypes.CDLL(str(library.PATH)))
+    assert built.keys() == names and built == header.declared_layout()
+
+
+def test_a_library_with_another_layout_is_not_used(monkeypatch):
+    layout = header.declared_layout()
+    layout["Linear.rows"], layout["Linear.cols"] = layout["Linear.cols"], layout["Linear.rows"]
+    monkeypatch.setattr(header, "declared_layout", lambda: layout)
+    with pytest.raises(OSError, match="another version"):
+        library.cores.__wrapped__()
 
 
 def test_a_paused_call_whose_scratch_memory_was_reused_is_refused(monkeypatch):
     """A signal handler can run another model between the parts of a long call."""
-    block, other = library.core().block, optimize_model(nn.Linear(64, 64))
+    step, other = library.core().step, optimize_model(nn.Linear(64, 64))
 
     def interrupted(*arguments):
         if arguments[-1]:
             other(torch.ones(64))
-        return block(*arguments)
+        return step(*arguments)
 
-    monkeypatch.setattr(library.core(), "block", interrupted)
+    monkeypatch.setattr(library.core(), "step", interrupted)
     model = optimize_model(tiny.build("llama", num_hidden_layers=1))
     with pytest.raises(ValueError, match="came in between"):
         for doublings in range(6):  # However fast the machine is.
@@ -216,8 +263,8 @@ def test_refusals_reach_the_caller(monkeypatch):
     table, linear = optimize_model(nn.Embedding(20, 40)), optimize_model(nn.Linear(40, 20))
     with pytest.raises(IndexError, match="token id"):
         cpu.embedding(Operand(optimize_model(nn.Embedding(20, 40)).matrix), torch.tensor([20]))
-    monkeypatch.setitem(abi.FORMAT_NUMBERS, table.format_name, 99)
-    monkeypatch.setitem(abi.FORMAT_NUMBERS, linear.format_name, 99)
+    monkeypatch.setitem(header.FORMAT_NUMBERS, table.format_name, 99)
+    monkeypatch.setitem(header.FORMAT_NUMBERS, linear.format_name, 99)
     for call in (
         lambda: table(torch.tensor([1])),
         lambda: linear(torch.ones(40)),

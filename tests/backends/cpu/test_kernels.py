@@ -111,12 +111,12 @@ def test_embedding(level, name, rows, cols, tokens, dtype):
     assert torch.equal(table(ids), table.dequantized()[ids].to(dtype))
 
 
-def layer_pair(heads, group, head_dim, kv_cache, wide, **options):
+def layer_pair(heads, group, head_dim, kv_cache, outliers, **options):
     config = transformers.Gemma2Config(**tiny.GEMMA | {"head_dim": head_dim} | options)
     config.num_attention_heads, config.num_key_value_heads = heads * group, heads
     config._attn_implementation = "eager"
     layer = tiny.stir(transformers.models.gemma2.modeling_gemma2.Gemma2DecoderLayer(config, 1))
-    layer.self_attn.k_proj.weight[:wide] *= 20
+    layer.self_attn.k_proj.weight[:outliers] *= 20
     return optimize_model(layer, "fp16", kv_cache=kv_cache), dequantize(layer).double()
 
 
@@ -130,12 +130,12 @@ def layer_pair(heads, group, head_dim, kv_cache, wide, **options):
     masking=st.sampled_from(["causal", "padded", "per head", "additive"]),
     softcap=st.sampled_from([None, 1.5]),
     kv_cache=st.sampled_from(list(CODECS)),
-    wide=st.sampled_from([0, 1, 9]),
+    outliers=st.sampled_from([0, 1, 9]),
 )
-def test_block(level, heads, group, head_dim, past, tokens, masking, softcap, kv_cache, wide):
+def test_layer(level, heads, group, head_dim, past, tokens, masking, softcap, kv_cache, outliers):
     """The reference attends to the very keys and values that the kernel stored, so every cache format is exact here."""
     torch.manual_seed(tokens)
-    layer, reference = layer_pair(heads, group, head_dim, kv_cache, wide, attn_logit_softcapping=softcap)
+    layer, reference = layer_pair(heads, group, head_dim, kv_cache, outliers, attn_logit_softcapping=softcap)
     x, angles, keys = (
         torch.randn(2, past + tokens, 72),
         torch.randn(2, past + tokens, head_dim // 2).repeat(1, 1, 2),
@@ -165,8 +165,8 @@ def test_block(level, heads, group, head_dim, past, tokens, masking, softcap, kv
                 tiny.error(held.keys[:, :, past:], new_keys) < noise
                 and tiny.error(held.values[:, :, past:], new_values) < noise
             )
-            assert_rows_encode(held.codec, held.key_rows[:, :, past:keys], new_keys, held.wide, 1e-5)
-            assert_rows_encode(held.codec, held.value_rows[:, :, past:keys], new_values, None, 1e-5)
+            assert_rows_encode(held.codec, held.encoded()[0][:, :, past:], new_keys, held.outliers, 1e-5)
+            assert_rows_encode(held.codec, held.encoded()[1][:, :, past:], new_values, None, 1e-5)
             return held.keys.double(), held.values.double()
 
     expected = reference(x[:, past:].double(), tuple(rotary[:, :, past:].double()), additive.double(), cache=Stored())
@@ -192,7 +192,7 @@ def is_near_a_tie(x, name):
 
 @pytest.mark.parametrize("name", ["sym_int4", "asym_int5", "w8a8"])
 @pytest.mark.parametrize("family", ["llama-biased", "phi", "phi3"])
-def test_a_block_rounds_as_its_linears_do(level, family, name):
+def test_a_layer_rounds_as_its_linears_do(level, family, name):
     overrides = {"k_proj" if family != "phi3" else "o_proj": "sym_int8"}
     fused = optimize_model(tiny.build(family, num_hidden_layers=1), name, kv_cache="fp32", overrides=overrides)
     apart, given = optimize_model(copy.deepcopy(fused), name, optimize_llm=False), tiny.text(20, 15, padded=False)
@@ -218,3 +218,14 @@ def test_long_call_in_chunks(level):
     model, stock = tiny.exact("mistral")
     given = tiny.text(2, 331)
     assert tiny.error(tiny.result(model, given), tiny.result(stock, given)) < 2e-5
+
+
+@pytest.mark.parametrize("name", ["sym_int4", "nf4", "w8a8", "fp16"])
+@pytest.mark.parametrize(("family", "inner"), [("llama-biased", 230), ("phi", 200), ("phi3", 208), ("phi3", 200)])
+def test_one_token_gives_the_bits_of_several(level, family, inner, name):
+    """One token takes a path of its own through the MLP, on whole strips and on those that are left over."""
+    model = optimize_model(tiny.build(family, num_hidden_layers=1, intermediate_size=inner), name).model
+    ids, cache = tiny.text(1, 3)["input_ids"], transformers.DynamicCache()
+    alone = [model(token, cache=cache).last_hidden_state for token in ids.split(1, 1)]
+    assert torch.equal(torch.cat(alone, 1), model(ids).last_hidden_state)
+    tiny.assert_fused(model, level)

@@ -3,17 +3,19 @@
 import pytest
 import tiny
 import torch
-from struct_fields import BLOCK, linear_fields, read
+from struct_fields import read
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ipex_lowbit import optimize_model
 from ipex_lowbit.backends import cpu
-from ipex_lowbit.backends.call import LayerCall
 from ipex_lowbit.backends.cpu import library, structs
+from ipex_lowbit.backends.step import Segment, Step
 from ipex_lowbit.errors import Unsupported
 from ipex_lowbit.formats import FORMATS
+from ipex_lowbit.kv import LowBitCache
 from ipex_lowbit.models import describe
+from ipex_lowbit.spec import Stack
 
 
 def lend_copies(model, monkeypatch):
@@ -36,22 +38,41 @@ def lend_copies(model, monkeypatch):
     return swap
 
 
-def addresses(data, fields):
-    pointers = (".weight", ".bias", ".scale", "input_scale", "static_scale")
-    return {
-        value for name, value in read(data, fields).items() if f".{name}".endswith(pointers) and name != "scale"
-    } - {0}
+def addresses(struct):
+    pointers = (".data", "input_scale", "static_scale")
+    return {value for name, value in read(struct).items() if name.endswith(pointers)} - {None}
 
 
 @pytest.mark.parametrize("name", ["sym_int4", "w8a8", None])
 @pytest.mark.parametrize("family", ["gemma3", "phi-qk-norm"])
-def test_a_blocks_struct_keeps_its_memory(family, name, monkeypatch):
+def test_a_stacks_struct_keeps_its_memory(family, name, monkeypatch):
     layer = optimize_model(tiny.build(family), name, optimize_llm=name is None).model.layers[0]
-    swap, block = lend_copies(layer, monkeypatch), cpu.NativeBlock(describe(layer))
-    call = LayerCall(torch.randn(1, 5, 72), None, None, True, None, 5, None, None)
-    expected, struct = block(call), block.struct
-    assert len(addresses(struct, BLOCK)) >= 13 and addresses(struct, BLOCK) <= swap()
-    assert torch.equal(block(call), expected)
+    swap, runner = lend_copies(layer, monkeypatch), cpu.NativeRunner(Stack([describe(layer)]), library.core())
+    step = Step([Segment(5)], torch.randn(5, 72))
+    expected = runner(step)
+    assert len(addresses(runner.struct)) >= 13 and addresses(runner.struct) <= swap()
+    assert torch.equal(runner(step), expected)
+
+
+def test_a_running_step_keeps_its_inputs_and_states(monkeypatch):
+    model, native, storages = optimize_model(tiny.build("llama")), library.core().step, []
+    given = [torch.randn(1, 5, 72), *torch.randn(2, 1, 5, 32).unbind(), torch.zeros(1, 1, 5, 5)]
+    x, cos, sin, mask = given = [each.clone() for each in given]
+    cache, layer = LowBitCache(), model.model.layers[0]
+    expected = layer(x, position_embeddings=(cos, sin), attention_mask=mask, cache=LowBitCache())
+
+    def swapped_first(*arguments):
+        state = cache.layers[0].states[0]
+        storages.extend(StorageWeakRef(each.untyped_storage()) for each in (*given, *state.buffers))
+        state.buffers = tuple(map(torch.empty_like, state.buffers))
+        for each in given:
+            each.data = torch.zeros_like(each)
+        assert not any(each.expired() for each in storages)
+        return native(*arguments)
+
+    monkeypatch.setattr(library.core(), "step", swapped_first)
+    assert torch.equal(layer(x, position_embeddings=(cos, sin), attention_mask=mask, cache=cache), expected)
+    assert len(storages) == 6 and all(each.expired() for each in storages)
 
 
 @pytest.mark.parametrize(
@@ -67,7 +88,7 @@ def test_a_single_call_keeps_its_memory(function, name, monkeypatch):
     expected = run(module, x)
 
     def swapped_first(threads, matrix, *arguments):
-        seen.append(addresses(matrix, linear_fields()))
+        seen.append(addresses(matrix))
         assert seen[0] <= swap()
         return native(threads, matrix, *arguments)
 
@@ -92,7 +113,7 @@ def test_tensors_that_changed_after_the_description_are_refused():
         for changed in (whole[:-1].clone(), whole.to(torch.float8_e4m3fn), whole[..., :1].expand_as(whole)):
             parameter.data = changed
             with pytest.raises(Unsupported, match="contiguous floats"):
-                cpu.NativeBlock(block)
+                cpu.NativeRunner(Stack([block]), library.core())
 
 
 def test_packed_bytes_must_fit_their_format_and_shape():

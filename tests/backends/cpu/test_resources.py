@@ -32,8 +32,8 @@ def test_a_failed_allocation_raises_and_the_model_goes_on():
 
 
 def test_ctrl_c_lands_inside_a_long_layer(monkeypatch):
-    steps, block = [], library.core().block
-    monkeypatch.setattr(library.core(), "block", lambda *args: steps.append(block(*args)) or steps[-1])
+    steps, native = [], library.core().step
+    monkeypatch.setattr(library.core(), "step", lambda *args: steps.append(native(*args)) or steps[-1])
     model = optimize_model(tiny.build("llama", num_hidden_layers=1))
     expected, previous = result(model, tiny.text()), signal.signal(signal.SIGALRM, signal.default_int_handler)
     model.model.layers[0].register_forward_pre_hook(
@@ -51,8 +51,8 @@ def test_ctrl_c_lands_inside_a_long_layer(monkeypatch):
 
 
 def test_a_paused_call_resumes_where_it_stopped(monkeypatch):
-    steps, block = [], library.core().block
-    monkeypatch.setattr(library.core(), "block", lambda *args: steps.append(block(*args)) or steps[-1])
+    steps, native = [], library.core().step
+    monkeypatch.setattr(library.core(), "step", lambda *args: steps.append(native(*args)) or steps[-1])
     model, tokens = tiny.exact("llama", low_bit=None)[0], 4000
     while not any(steps):  # However fast the machine is.
         ids = tiny.text(1, tokens := 2 * tokens)["input_ids"]

@@ -11,17 +11,17 @@ import accelerate
 import psutil
 import pytest
 import torch
-from struct_fields import BLOCK, CALL, edited, linear_fields, read
+from struct_fields import editing, read
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ipex_lowbit.backends import verification
-from ipex_lowbit.backends.cpu import abi, library, self_test
-from ipex_lowbit.backends.cpu.self_test import blocks, matrices
+from ipex_lowbit.backends.cpu import header, library, self_test
+from ipex_lowbit.backends.cpu.self_test import ends, layers, matrices
 from ipex_lowbit.formats import FORMATS
 
-DTYPES = list(abi.DTYPES)
-MATRICES = {"dense": 0, **abi.FORMAT_NUMBERS}
+DTYPES = list(header.DTYPES)
+MATRICES = {"dense": 0, **header.FORMAT_NUMBERS}
 
 
 def spoil(address, count, dtype):
@@ -38,7 +38,8 @@ def failure_with(monkeypatch):
         core = copy.copy(library.core())
         right = getattr(core, name)
         setattr(core, name, lambda *arguments: replacement(right, *arguments))
-        monkeypatch.setattr(matrices if name == "block" else blocks, "check", lambda *_: None)
+        for skipped in (matrices,) if name == "step" else (layers, ends):
+            monkeypatch.setattr(skipped, "check", lambda *_: None)
         return self_test.failure(core) or "nothing failed"
 
     return failure
@@ -54,7 +55,7 @@ def test_a_wrong_matmul(name, kind, failure_with):
     spoiled = MATRICES[name] % 3  # The dtypes take turns.
 
     def linear(right, threads, matrix, x, y, dtype, tokens):
-        status, fields = right(threads, matrix, x, y, dtype, tokens), read(matrix, linear_fields())
+        status, fields = right(threads, matrix, x, y, dtype, tokens), read(matrix)
         if (fields["format"], dtype) == (MATRICES[name], spoiled) and (tokens == 1) == (kind == "one-token"):
             spoil(y, tokens * fields["rows"], DTYPES[dtype])
         return status
@@ -66,7 +67,7 @@ def test_a_wrong_matmul(name, kind, failure_with):
 @pytest.mark.parametrize("name", [name for name in FORMATS if name != "w8a8"])
 def test_a_wrong_lookup(name, failure_with):
     def gather(right, threads, table, codebook, ids, count, rows, dtype):
-        status, fields = right(threads, table, codebook, ids, count, rows, dtype), read(table, linear_fields())
+        status, fields = right(threads, table, codebook, ids, count, rows, dtype), read(table)
         if (fields["format"], dtype) == (MATRICES[name], MATRICES[name] % 3):
             spoil(rows, count * fields["cols"], DTYPES[dtype])
         return status
@@ -77,9 +78,9 @@ def test_a_wrong_lookup(name, failure_with):
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_wrong_quantizer(name, failure_with):
     def quantize(right, threads, target, source, dtype, importance):
-        status, fields = right(threads, target, source, dtype, importance), read(target, linear_fields())
+        status, fields = right(threads, target, source, dtype, importance), read(target)
         if (fields["format"], dtype) == (MATRICES[name], MATRICES[name] % 3):
-            ctypes.c_uint8.from_address(fields["weight"] + 129).value ^= 0x44
+            ctypes.c_uint8.from_address(fields["weight.data"] + 129).value ^= 0x44
         return status
 
     assert f"the {name} quantizer" in failure_with("quantize", quantize)
@@ -90,82 +91,92 @@ def test_a_quantizer_that_ignores_importance(failure_with):
 
 
 WRONG_OUTPUTS = {
-    "few-token attention": lambda f: f["tokens"] <= 16,
-    "many-token attention": lambda f: f["tokens"] > 16,
-    "RMS norms": lambda f: f["attention.pre.kind"] == 1,
-    "silu": lambda f: f["activation"] == 0,
-    "no gate": lambda f: f["gate_kind"] == 0,
-    "packed gate": lambda f: f["gate_kind"] == 2,
-    "cross attention": lambda f: f["cross"] and not f["source"],
-    "no cache": lambda f: not f["cache.keys"],
-    "segments of keys": lambda f: f["cache.past"] > 256,
-    **{f"{dtype} states": lambda f, n=abi.DTYPES[dtype]: f["input.dtype"] == n for dtype in DTYPES[1:]},
-    **{f"{name} weights": lambda f, n=number: f["down.format"] == n for name, number in abi.FORMAT_NUMBERS.items()},
+    "few-token attention": lambda f: f["sequence.tokens"] <= 16,
+    "many-token attention": lambda f: f["sequence.tokens"] > 16,
+    "RMS norms": lambda f: f["first.pre_norm.kind"] == 1,
+    "silu": lambda f: f["mlp.activation"] == 0,
+    "no gate": lambda f: f["mlp.gate_kind"] == 0,
+    "packed gate": lambda f: f["mlp.gate_kind"] == 2,
+    "cross attention": lambda f: f["attention.cross"] and not f["source.data"],
+    "no cache": lambda f: not f["state.keys"],
+    "in a ring": lambda f: f["state.window"] and f["sequence.past"] - f["state.origin"] > f["state.capacity"],
+    "segments of keys": lambda f: f["sequence.past"] > 256,
+    **{f"{dtype} states": lambda f, n=header.DTYPES[dtype]: f["input.dtype"] == n for dtype in DTYPES[1:]},
+    **{
+        f"{name} weights": lambda f, n=number: f["mlp.down.format"] == n
+        for name, number in header.FORMAT_NUMBERS.items()
+    },
     **{
         f"the {name} cache, in {kind}-token": lambda f, key=(number, kind == "few"): (
-            (f["cache.format"], f["tokens"] <= 16) == key and f["head_dim"] > 64
+            (f["state.format"], f["sequence.tokens"] <= 16) == key and f["attention.head_dim"] > 64
         )
-        for name, number in abi.CACHE_NUMBERS.items()
+        for name, number in header.CACHE_NUMBERS.items()
         for kind in ("few", "many")
     },
     **{
-        f"the {name} cache with wide": lambda f, n=number: f["cache.format"] == n and f["cache.wide_count"]
-        for name, number in list(abi.CACHE_NUMBERS.items())[3:]
+        f"the {name} cache with outlier": lambda f, n=number: f["state.format"] == n and f["state.outlier_count"]
+        for name, number in list(header.CACHE_NUMBERS.items())[3:]
     },
 }
 
 
 @pytest.mark.parametrize("name", WRONG_OUTPUTS)
-def test_a_block_with_one_wrong_element(name, failure_with):
-    def block(right, threads, block, call, step):
-        status, f = right(threads, block, call, step), read(block, BLOCK) | read(call, CALL)
-        if not status and WRONG_OUTPUTS[name](f):
-            spoil(f["output"], f["batch"] * f["tokens"] * f["width"], DTYPES[f["output.dtype"]])
+def test_a_layer_with_one_wrong_element(name, failure_with):
+    def run(right, threads, stack, step, resume):
+        status, f = right(threads, stack, step, resume), read(stack, step)
+        if not status and f["output.data"] and WRONG_OUTPUTS[name](f):
+            count = f["sequence_count"] * f["sequence.tokens"] * f["width"]
+            spoil(f["output.data"], count, DTYPES[f["output.dtype"]])
         return status
 
-    assert name in failure_with("block", block)
+    assert name in failure_with("step", run)
 
 
 @pytest.mark.parametrize(
     ("name", "when", "changes"),
     [
-        ("layer norms", {"mlp.pre.kind": 2}, {"mlp.pre.kind": 1}),
-        ("norms after the branches", {}, {"mlp.post.offset": 0}),
-        ("layer scales", {"attention.is_gate": 0}, {"attention.scale": 0}),
-        ("each head", {}, {"k_norm.kind": 0}),
-        ("across the heads", {}, {"spans_heads": 0}),
-        ("RoPE", {}, {"rotary_dim": 0}),
-        ("RoPE", {}, {"rotary_stride": 0}),
-        ("gelu,", {"activation": 1}, {"activation": 2}),
-        ("gelu_tanh", {"activation": 2}, {"activation": 1}),
-        ("parallel", {}, {"parallel": 0}),
-        ("bool mask", {"mask.dtype": 3}, {"mask.head_stride": 0}),
-        ("additive mask", {"mask.dtype": 0}, {"mask.batch_stride": 0}),
-        ("window", {"window": 5}, {"window": 6}),
-        ("softcap", {}, {"softcap": 0}),
-        ("cross attention", {}, {"row_scale": 0}),
-        ("gave the status -10", {}, {"activation": 9}),
+        ("layer norms", {"second.pre_norm.kind": 2}, {"second.pre_norm.kind": 1}),
+        ("norms after the branches", {}, {"second.post_norm.offset": 0}),
+        ("norms after the sums", {}, {"first.sum_norm.kind": 0}),
+        ("layer scales", {"first.scale_is_gate": 0}, {"first.scale.data": None}),
+        ("each head", {}, {"attention.k_norm.kind": 0}),
+        ("across the heads", {}, {"attention.qk_norm_spans_heads": 0}),
+        ("RoPE", {}, {"sequence.rotary_count": 0}),
+        ("RoPE", {}, {"sequence.rotary_row": 0}),
+        ("gelu,", {"mlp.activation": 1}, {"mlp.activation": 2}),
+        ("gelu_tanh", {"mlp.activation": 2}, {"mlp.activation": 1}),
+        ("parallel", {}, {"second.shares_input": 0}),
+        ("bool mask", {"sequence.mask.entries.dtype": 3}, {"sequence.mask.head_stride": 0}),
+        ("additive mask", {"sequence.mask.entries.dtype": 0}, {"sequence.mask.token_stride": 0}),
+        ("window", {"attention.window": 5}, {"attention.window": 6}),
+        ("stored padding", {}, {"sequence.visible_count": 0}),
+        ("softcap", {}, {"attention.softcap": 0}),
+        ("cross attention", {}, {"mlp_row_scale.data": None}),
+        ("embedding to logits", {}, {"embedding_scale": 1}),
+        ("embedding to logits", {}, {"final_norm.kind": 0}),
+        ("embedding to logits", {}, {"logit_softcap": 0}),
+        ("largest logit", {}, {"best": None}),
+        ("gave the status -10", {}, {"mlp.activation": 9}),
     ],
 )
-def test_a_block_that_computes_something_else(name, when, changes, failure_with):
-    def block(right, threads, block, call, step):
-        if when.items() <= (read(block, BLOCK) | read(call, CALL)).items():
-            block, call = edited(block, BLOCK, changes), edited(call, CALL, changes)
-        return right(threads, block, call, step)
+def test_a_step_that_computes_something_else(name, when, changes, failure_with):
+    def run(right, threads, stack, step, resume):
+        with editing(changes if when.items() <= read(stack, step).items() else {}, stack, step):
+            return right(threads, stack, step, resume)
 
-    assert name in failure_with("block", block)
+    assert name in failure_with("step", run)
 
 
-@pytest.mark.parametrize("name", abi.CACHE_NUMBERS)
+@pytest.mark.parametrize("name", header.CACHE_NUMBERS)
 def test_a_wrong_write_to_the_cache(name, failure_with):
-    def block(right, threads, block, call, step):
-        status, f = right(threads, block, call, step), read(call, CALL)
-        if not status and f["cache.format"] == abi.CACHE_NUMBERS[name] and not f["cache.past"]:
-            ctypes.c_uint8.from_address(f["cache.values"] + 3).value ^= 0x88
+    def run(right, threads, stack, step, resume):
+        status, f = right(threads, stack, step, resume), read(step)
+        if not status and f["state.format"] == header.CACHE_NUMBERS[name] and not f["sequence.past"]:
+            ctypes.c_uint8.from_address(f["state.values"] + 3).value ^= 0x88
         return status
 
-    found = failure_with("block", block)
-    assert " caches is off" in found and (name in found or name == "fp32")  # The plainest block has an fp32 cache.
+    found = failure_with("step", run)
+    assert " caches is off" in found and (name in found or name == "fp32")  # The plainest layer has an fp32 cache.
 
 
 def refuse(self, function, *_, **__):
@@ -209,8 +220,8 @@ def test_the_callers_state_is_neither_used_nor_changed(state):
 @pytest.mark.skipif(sys.platform != "linux", reason="counts the threads of GNU OpenMP")
 def test_it_starts_no_openmp_threads():
     core, seen = copy.copy(library.core()), set()
-    block, process = core.block, psutil.Process()
-    core.block = lambda *arguments: seen.update(each.id for each in process.threads()) or block(*arguments)
+    step, process = core.step, psutil.Process()
+    core.step = lambda *arguments: seen.update(each.id for each in process.threads()) or step(*arguments)
     with setting(torch.get_num_threads, torch.set_num_threads, 3):
         before = {each.id for each in process.threads()}
         assert self_test.failure(core) is None

@@ -42,7 +42,7 @@ def test_ops_are_used_after_their_self_test(monkeypatch):
     )
     monkeypatch.setattr(extension, "functional", lambda: stand_in)
     assert_matches_stock("phi")
-    assert calls == [6, 63, 63]
+    assert calls == [6, *[21, 17, 13] * 2]  # The self-test, and then the real tokens of each row.
     with pytest.warns(FallbackWarning, match="rms norm.*self-test"):
         assert_matches_stock("llama")
 

@@ -1,17 +1,16 @@
-"""The blocks that the self-test runs. Each differs from the first in little, so that a failure names its cause."""
+"""The layers that the self-test runs. Each differs from the first in little, so that a failure names its cause."""
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ....formats import FORMATS
-from ....spec import MLP, Attention, Block, Branch, Norm
+from ....spec import MLP, Attention, Layer, Norm, Sublayer
 from ....spec.probes import ACTIVATIONS
 from ....state.codecs import CODECS
-from ...call import LayerCall
 from .samples import Samples
 
 _SOURCE_WIDTH, _SOURCE_TOKENS = 18, 19
@@ -29,16 +28,18 @@ class Case:
     dtype: torch.dtype = torch.float32
     format: str | None = None
     cache: str | None = "fp32"
-    wide: int = 0
+    outliers: int = 0
     norm: Literal["rms", "layer"] = "rms"
     qk_norm: Literal["head", "width"] | None = None
     post_norms: bool = False
+    sum_norms: bool = False
     activation: str = "silu"
     gate: Literal["own", "packed"] | None = "own"
     parallel: bool = False
     rotary_dim: int = 0
     mask: Literal["bool", "additive"] | None = None
     window: int | None = None
+    padding: bool = False  # Some of the stored keys are hidden.
     softcap: float | None = None
     cross: bool = False
 
@@ -46,8 +47,10 @@ class Case:
 def _cache_cases(name: str) -> list[Case]:
     """Heads of 88 channels fill six vectors and three runs of the rotation. Each height of tile has a call."""
     plain = Case(f"the {name} cache", cache=name, heads=1, kv_heads=1, head_dim=88, calls=(17, 4, 3, 2, 1))
-    wide = [Case(f"the {name} cache with wide channels", cache=name, wide=18)] if CODECS[name].quantized else []
-    return [plain, *wide]
+    outliers = (
+        [Case(f"the {name} cache with outlier channels", cache=name, outliers=18)] if CODECS[name].quantized else []
+    )
+    return [plain, *outliers]
 
 
 # What lies outside attention runs the same code for three tokens as for many. These have two strips of rows.
@@ -56,6 +59,7 @@ CASES = (
     Case("RMS norms, silu and a gate of its own", batch=2),
     _short("layer norms", norm="layer"),
     _short("norms after the branches, and layer scales", post_norms=True),
+    _short("norms after the sums", sum_norms=True),
     _short("norms on each head of Q and K", qk_norm="head"),
     _short("norms across the heads of Q and K", qk_norm="width"),
     _short("RoPE", rotary_dim=36, head_dim=40, batch=2),
@@ -65,7 +69,8 @@ CASES = (
     _short("parallel branches", parallel=True),
     Case("a bool mask", mask="bool", batch=2),
     Case("an additive mask", mask="additive", batch=2),
-    Case("a sliding window", window=5),
+    Case("a sliding window in a ring", window=5, calls=(17, 7, 17, 3, 1)),
+    Case("stored padding", padding=True, batch=2),
     Case("a softcap", softcap=1.5),
     Case("cross attention", cross=True, mask="bool", batch=2),
     Case("no cache and no causal mask", cache=None, calls=(21,)),
@@ -84,7 +89,7 @@ class _Linear(nn.Linear):
         return self.weight
 
 
-def _linears(case: Case, samples: Samples, *shapes: tuple[int, int]) -> list[nn.Module]:
+def linears_of(case: Case, samples: Samples, *shapes: tuple[int, int]) -> list[nn.Module]:
     """They register no parameters, since `init_empty_weights` on any thread would move those to the meta device.
 
     A packed case's matrices all have one shape, and share their codes to save time.
@@ -105,7 +110,7 @@ def _linears(case: Case, samples: Samples, *shapes: tuple[int, int]) -> list[nn.
     return made
 
 
-def block_of(case: Case, samples: Samples) -> Block:
+def layer_of(case: Case, samples: Samples) -> Layer:
     def vector(low: float, high: float, size: int) -> Tensor:
         return samples.uniform(low, high, size).to(case.dtype)
 
@@ -113,10 +118,12 @@ def block_of(case: Case, samples: Samples) -> Block:
         bias = vector(-0.5, 0.5, size) if case.norm == "layer" else None
         return Norm(case.norm, vector(0.5 - offset, 1.5 - offset, size), bias, 0.1, offset)
 
-    def branch(pre_norm: Norm, op: Any) -> Branch:
+    def sublayer(op: Any, shares_input: bool = False) -> Sublayer[Any]:
+        if case.sum_norms:
+            return Sublayer(None, op, sum_norm=norm(case.width))
         if case.post_norms:
-            return Branch(pre_norm, op, norm(case.width, offset=1), scale=vector(0.5, 1.5, case.width))
-        return Branch(pre_norm, op, gate=vector(0.5, 1, 1) if case.cross else None)
+            return Sublayer(norm(case.width), op, norm(case.width, offset=1), scale=vector(0.5, 1.5, case.width))
+        return Sublayer(norm(case.width), op, gate=vector(0.5, 1, 1) if case.cross else None, shares_input=shares_input)
 
     q_width, kv_width, packed = case.heads * case.head_dim, case.kv_heads * case.head_dim, case.gate == "packed"
     source_width = _SOURCE_WIDTH if case.cross else case.width
@@ -125,7 +132,7 @@ def block_of(case: Case, samples: Samples) -> Block:
     )
     square = (case.width, case.width)
     mlp_shapes = [((1 + packed) * case.width, case.width), square, square]
-    *qkv, out, up, down, gate = _linears(case, samples, *qkv_shapes, (case.width, q_width), *mlp_shapes)
+    *qkv, out, up, down, gate = linears_of(case, samples, *qkv_shapes, (case.width, q_width), *mlp_shapes)
     norm_sizes = (q_width, kv_width) if case.qk_norm == "width" else (case.head_dim, case.head_dim)
     q_norm, k_norm = map(norm, norm_sizes) if case.qk_norm else (None, None)
     attention = Attention(
@@ -142,17 +149,24 @@ def block_of(case: Case, samples: Samples) -> Block:
         source="cross" if case.cross else "self",
     )
     mlp = MLP(up, down, ACTIVATIONS[case.activation], gate if case.gate == "own" else None, packed)
-    first_norm = norm(case.width)
-    return Block(
-        branch(first_norm, attention), branch(first_norm if case.parallel else norm(case.width), mlp), case.parallel
-    )
+    return Layer([sublayer(attention), sublayer(mlp, case.parallel)])
 
 
-def call_of(case: Case, block: Block, samples: Samples) -> LayerCall:
-    """One call on all of the case's tokens."""
+class Inputs(NamedTuple):
+    """All of a case's tokens. The first axis of each tensor counts the sequences."""
+
+    x: Tensor
+    rotary: tuple[Tensor, Tensor] | None
+    mask: Tensor | None
+    visible: Tensor | None
+    source: Tensor | None
+    mlp_row_scale: Tensor | None
+
+
+def inputs_of(case: Case, samples: Samples) -> Inputs:
     batch, tokens = case.batch, sum(case.calls)
     keys = _SOURCE_TOKENS if case.cross else tokens
-    rotary = mask = source = row_scale = None
+    rotary = mask = visible = source = row_scale = None
     if case.rotary_dim:
         angles = samples.uniform(-3, 3, batch, tokens, case.rotary_dim)
         rotary = (angles.cos().to(case.dtype), angles.sin().to(case.dtype))
@@ -162,10 +176,13 @@ def call_of(case: Case, block: Block, samples: Samples) -> LayerCall:
         mask = mask if case.cross else mask.tril()
         if case.mask == "additive":
             mask = samples.uniform(-2, 2, *mask.shape).to(case.dtype).masked_fill(~mask, torch.finfo(case.dtype).min)
+    if case.padding:
+        visible = samples.uniform(0, 1, batch, tokens) < 0.7
+        visible[:, 0] = visible[:, -2:] = True
     if case.cross:
         source, row_scale = (
             samples.uniform(-2, 2, batch, keys, _SOURCE_WIDTH),
-            samples.uniform(0, 1, batch, 1, tokens, 1),
+            samples.uniform(0, 1, batch, tokens),
         )
     x = samples.uniform(-1, 2, batch, tokens, case.width).to(case.dtype)
-    return LayerCall(x, rotary, mask, block.attention.op.causal, None, keys, source, row_scale)
+    return Inputs(x, rotary, mask, visible, source, row_scale)

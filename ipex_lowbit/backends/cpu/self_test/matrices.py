@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ....formats import BLOCK, FORMATS, BlockFormat, Format
-from .. import abi, structs
+from ....formats import BLOCK, FORMATS, Format
+from .. import header, structs
 from ..functions import Core
 from .samples import UNROUNDED, Matrix, Samples, require_close, require_done, unwritten
 
@@ -20,7 +20,7 @@ _TIE = 0.1
 
 def check(core: Core, samples: Samples) -> None:
     x, bias = _Activations(samples), samples.uniform(-1, 1, _ROWS).bfloat16()
-    for dtype in abi.DTYPES:
+    for dtype in header.DTYPES:
         weights = samples.weights(*_SHAPE).to(dtype)
         matrix = structs.dense_matrix(weights, bias.to(dtype), _SHAPE)
         _check_matmul(core, f"dense {dtype}", matrix, x.by_block, x.by_block.double(), weights.double(), bias)
@@ -59,11 +59,13 @@ def _check_w8a8(core: Core, format: Format, sample: Matrix, x: _Activations, bia
         _check_matmul(core, name, matrix, x.unrounded * steps / x.channel_scales, x.codes * steps, sample.values, bias)
 
 
-def _check_matmul(core: Core, name: str, matrix: bytes, x: Tensor, seen: Tensor, weights: Tensor, bias: Tensor) -> None:
+def _check_matmul(
+    core: Core, name: str, matrix: header.Linear, x: Tensor, seen: Tensor, weights: Tensor, bias: Tensor
+) -> None:
     """`seen` is `x` after the rounding that the format applies."""
     expected = seen @ weights.T + bias
     sum_error = _SUM_ERROR * (seen.abs().sum(1, keepdim=True) * weights.abs().amax(1) + bias.abs())
-    for dtype, number in abi.DTYPES.items():
+    for dtype, number in header.DTYPES.items():
         given, y = x.to(dtype), unwritten(len(x), _ROWS, dtype=dtype)
         bound, first = sum_error + torch.finfo(dtype).eps * expected.abs(), 0
         for tokens in _TOKENS:
@@ -74,10 +76,10 @@ def _check_matmul(core: Core, name: str, matrix: bytes, x: Tensor, seen: Tensor,
             require_close(y[part], expected[part], bound[part], f"the {kind} {name} matmul on {dtype}")
 
 
-def _check_lookup(core: Core, format: Format, table: bytes, values: Tensor) -> None:
+def _check_lookup(core: Core, format: Format, table: header.Linear, values: Tensor) -> None:
     ids, expected = torch.arange(_ROWS - 1, -1, -1), values.flip(0)
-    codebook = format.codebook.data_ptr() if isinstance(format, BlockFormat) else None
-    for dtype, number in abi.DTYPES.items():
+    codebook = structs.codebook(format)
+    for dtype, number in header.DTYPES.items():
         rows, what = unwritten(*_SHAPE, dtype=dtype), f"the {format} embedding lookup (gather) to {dtype}"
         require_done(core.gather(1, table, codebook, ids.data_ptr(), _ROWS, rows.data_ptr(), number), what)
         require_close(rows, expected.to(dtype).double(), 0, what)
@@ -90,7 +92,7 @@ def _check_quantizer(core: Core, format: Format, samples: Samples) -> None:
     importance = samples.uniform(0.1, 1, cols).square()
     reference = format.quantize(weights, importance)
     passed = reference
-    for dtype, number in abi.DTYPES.items():
+    for dtype, number in header.DTYPES.items():
         source, packed, what = weights.to(dtype), torch.zeros_like(reference), f"the {format} quantizer on {dtype}"
         target = structs.packed_matrix(format, packed, shape)
         require_done(core.quantize(1, target, source.data_ptr(), number, importance.data_ptr()), what)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ....formats import BLOCK, PANEL, BlockFormat, Codes, Format
 from ....formats.base import ceil_div
-from .. import abi
+from .. import abi, header
 
 UNROUNDED = ("fp8_e4m3", "fp8_e5m2", "fp16", "bf16")  # These formats multiply floats. The others round them to int8.
 _NF4_STEPS = 112.048  # The matmul holds NF4's code book as whole numbers, as csrc/kernels/codecs.h says.
@@ -18,7 +18,7 @@ class Mismatch(Exception):
 
 
 def require_done(status: int, what: str) -> None:
-    if status == abi.OUT_OF_MEMORY:
+    if status == header.OUT_OF_MEMORY:
         abi.check(status)
     if status:
         raise Mismatch(f"{what} gave the status {status}")

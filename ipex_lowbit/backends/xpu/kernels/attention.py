@@ -5,41 +5,42 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ....kv.layer import KVLayer
 from ....spec import Attention
+from ....state import KVState
 from . import launcher
-from .rows import INT8, cache_arguments, fp16_at, hadamard, read_rows, take_wide
+from .rows import INT8, fp16_at, hadamard, read_rows, state_arguments, take_outliers
 
 _SEGMENT, _KEYS = 256, 32
 
 
-@triton.jit(do_not_specialize=["capacity", "first", "count", "tokens", "mask_batch", "mask_head", "mask_token"])
+@triton.jit(do_not_specialize=["capacity", "head_rows", "first", "count", "tokens", "mask_head", "mask_token"])
 def _attend_segment(
-    keys: tl.tensor, values: tl.tensor, wide: tl.tensor, capacity: tl.tensor, first: tl.tensor, count: tl.tensor,
-    tokens: tl.tensor, q: tl.tensor, partials: tl.tensor,
-    mask: tl.tensor, mask_batch: tl.tensor, mask_head: tl.tensor, mask_token: tl.tensor,
+    keys: tl.tensor, values: tl.tensor, outliers: tl.tensor, capacity: tl.tensor, head_rows: tl.tensor,
+    first: tl.tensor, count: tl.tensor, tokens: tl.tensor, q: tl.tensor, partials: tl.tensor,
+    mask: tl.tensor, mask_head: tl.tensor, mask_token: tl.tensor,
     SCALE: tl.constexpr, SOFTCAP: tl.constexpr, CAUSAL: tl.constexpr, WINDOW: tl.constexpr, MASK: tl.constexpr,
     GROUP: tl.constexpr, CODEC: tl.constexpr, HEAD: tl.constexpr, DIM: tl.constexpr, SPAN: tl.constexpr,
-    ROW: tl.constexpr, WIDE: tl.constexpr, SEGMENT: tl.constexpr, KEYS: tl.constexpr,
+    ROW: tl.constexpr, OUTLIERS: tl.constexpr, SEGMENT: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Leaves [weighted sums of values][largest score][sum of weights] for one token, head and segment."""
-    index, head, segment, heads = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2), tl.num_programs(1)
-    batch, token, d = index // tokens, index % tokens, tl.arange(0, SPAN)
-    query = tl.load(q + (index * heads + head) * HEAD + d, d < HEAD, 0.0).to(tl.float32) * SCALE
-    if WIDE > 0:
-        query, query_wide = take_wide(query, wide + head // GROUP * WIDE, WIDE, SPAN)
+    token, head, segment, heads = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2), tl.num_programs(1)
+    d = tl.arange(0, SPAN)
+    query = tl.load(q + (token * heads + head) * HEAD + d, d < HEAD, 0.0).to(tl.float32) * SCALE
+    if OUTLIERS > 0:
+        query, query_outliers = take_outliers(query, outliers + head // GROUP * OUTLIERS, OUTLIERS, SPAN)
     if CODEC >= INT8:
         query = hadamard(query, DIM, SPAN)
-    first_row = (batch * (heads // GROUP) + head // GROUP) * capacity + first
+    first_row = (head // GROUP).to(tl.int64) * head_rows
     top, total, sums = tl.full((1,), -3e38, tl.float32), tl.zeros((1,), tl.float32), tl.zeros((SPAN,), tl.float32)
     for start in range(segment * SEGMENT, tl.minimum(segment * SEGMENT + SEGMENT, count), KEYS):
         key = start + tl.arange(0, KEYS)
-        seen, row = key < count, first_row + tl.minimum(key, count - 1)
-        key_rows = keys + row * (ROW + 2 * WIDE)
+        seen, row = key < count, first_row + (first + tl.minimum(key, count - 1)) % capacity
+        key_rows = keys + row * (ROW + 2 * OUTLIERS)
         scores = tl.sum(read_rows(key_rows, CODEC, DIM, SPAN) * query[None, :], 1)
-        if WIDE > 0:
+        if OUTLIERS > 0:
             scores += tl.sum(
-                fp16_at(key_rows[:, None] + ROW + 2 * (tl.arange(0, 32) % WIDE)[None, :]) * query_wide[None, :], 1
+                fp16_at(key_rows[:, None] + ROW + 2 * (tl.arange(0, 32) % OUTLIERS)[None, :]) * query_outliers[None, :],
+                1,
             )
         if SOFTCAP > 0:
             decay = tl.exp(-2 * tl.abs(scores) / SOFTCAP)
@@ -50,9 +51,7 @@ def _attend_segment(
             if WINDOW > 0:
                 seen &= behind < WINDOW
         if MASK > 0:
-            entries = tl.load(mask + batch * mask_batch + head * mask_head + token * mask_token + key, seen, 0).to(
-                tl.float32
-            )
+            entries = tl.load(mask + head * mask_head + token * mask_token + key, seen, 0).to(tl.float32)
             if MASK == 1:
                 seen &= entries != 0
             else:
@@ -62,7 +61,7 @@ def _attend_segment(
         weights, fade = tl.exp(scores - new_top), tl.exp(top - new_top)
         sums = sums * fade + tl.sum(read_rows(values + row * ROW, CODEC, DIM, SPAN) * weights[:, None], 0)
         top, total = new_top, total * fade + tl.sum(weights, 0)
-    out = partials + ((index * heads + head) * tl.num_programs(2) + segment) * (SPAN + 2)
+    out = partials + ((token * heads + head) * tl.num_programs(2) + segment) * (SPAN + 2)
     tl.store(out + d, sums)
     tl.store(out + SPAN + tl.arange(0, 1), top)
     tl.store(out + SPAN + 1 + tl.arange(0, 1), total)
@@ -86,25 +85,25 @@ def _join(
     tl.store(out + index * HEAD + d, sums / tl.where(total == 0, 1.0, total), d < HEAD)
 
 
-def attend(spec: Attention, q: Tensor, cache: KVLayer, new_keys: int, mask: Tensor | None, causal: bool) -> Tensor:
-    """[batch, tokens, heads, head_dim] queries against the keys in view and the `new_keys` just written."""
-    batch, tokens, heads, head_dim = q.shape
-    buffers, constants = cache_arguments(cache, head_dim)
-    count = cache.in_view + new_keys
+def attend(op: Attention, q: Tensor, state: KVState, new_keys: int, mask: Tensor | None) -> Tensor:
+    """Attends with [1, tokens, heads, head_dim] queries to the keys in view and the `new_keys` just written."""
+    _, tokens, heads, head_dim = q.shape
+    buffers, constants = state_arguments(state, head_dim)
+    count = state.in_view + new_keys
     segments = triton.cdiv(count, _SEGMENT)
     partials, out = (
-        q.new_empty(batch * tokens * heads, segments, constants["SPAN"] + 2, dtype=torch.float32),
+        q.new_empty(tokens * heads, segments, constants["SPAN"] + 2, dtype=torch.float32),
         q.new_empty(q.shape),
     )
     kind, entries = 0, q
     if mask is not None:
         kind, entries = (1, mask.view(torch.uint8)) if mask.dtype == torch.bool else (2, mask)
-        entries = (entries if entries.stride(3) == 1 else entries.contiguous()).expand(batch, heads, tokens, count)
+        entries = (entries if entries.stride(-1) == 1 else entries.contiguous()).expand(1, heads, tokens, count)
     launcher.launch(
-        _attend_segment, (batch * tokens, heads, segments), *buffers, cache.end - cache.in_view, count, tokens,
-        q.contiguous(), partials, entries, *entries.stride()[:3],
-        SCALE=float(spec.scale), SOFTCAP=float(spec.softcap or 0), CAUSAL=causal and mask is None,
-        WINDOW=spec.window or 0, MASK=kind, GROUP=heads // buffers[0].shape[1],
+        _attend_segment, (tokens, heads, segments), *buffers, state.row_of(state.length - state.in_view), count,
+        tokens, q.contiguous(), partials, entries, *entries.stride()[1:3],
+        SCALE=float(op.scale), SOFTCAP=float(op.softcap or 0), CAUSAL=op.causal and mask is None,
+        WINDOW=op.window or 0, MASK=kind, GROUP=heads // state.heads,
         SEGMENT=_SEGMENT, KEYS=_KEYS, **constants,
     )  # fmt: skip
     launcher.launch(

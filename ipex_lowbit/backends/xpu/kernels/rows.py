@@ -1,4 +1,4 @@
-"""Reading and writing the cache rows of kv/codecs.py. Small floats go by their bits, which every device can do."""
+"""Reading and writing the cache rows of state/codecs.py. Small floats go by their bits, which every device can do."""
 
 from typing import Any
 
@@ -6,25 +6,25 @@ import torch
 import triton
 import triton.language as tl
 
-from ....kv.layer import KVLayer
+from ....state import KVState
 from ....state.codecs import CODECS, padded
 
 FP32, FP16, BF16, INT8, FP8, INT4 = map(tl.constexpr, range(len(CODECS)))
 
 
-def cache_arguments(cache: KVLayer, head_dim: int) -> tuple[tuple[Any, ...], dict[str, int]]:
-    """A cache's buffers as bytes, its wide channels and its capacity; and the constants that describe its rows."""
-    assert cache.codec is not None
-    keys, values = cache.key_rows.view(torch.uint8), cache.value_rows.view(torch.uint8)
+def state_arguments(state: KVState, head_dim: int) -> tuple[tuple[Any, ...], dict[str, int]]:
+    """A state's buffers as bytes, its outlier channels and its row counts; and the constants that describe a row."""
+    keys, values = (each.view(torch.uint8) for each in state.buffers)
     constants = {
-        "CODEC": list(CODECS).index(cache.codec.name),
+        "CODEC": list(CODECS).index(state.codec.name),
         "HEAD": head_dim,
         "DIM": padded(head_dim),
         "SPAN": triton.next_power_of_2(padded(head_dim)),
-        "ROW": values.shape[3],
-        "WIDE": 0 if cache.wide is None else cache.wide.shape[1],
+        "ROW": values.shape[2],
+        "OUTLIERS": 0 if state.outliers is None else state.outliers.shape[1],
     }
-    return (keys, values, keys if cache.wide is None else cache.wide, cache.capacity), constants
+    outliers = keys if state.outliers is None else state.outliers
+    return (keys, values, outliers, state.capacity, values.stride(0) // values.shape[2]), constants
 
 
 @triton.jit
@@ -68,10 +68,12 @@ def hadamard(x: tl.tensor, DIM: tl.constexpr, SPAN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def take_wide(x: tl.tensor, wide: tl.tensor, WIDE: tl.constexpr, SPAN: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """A head with its wide channels zeroed, and those channels in 32 lanes."""
+def take_outliers(
+    x: tl.tensor, outliers: tl.tensor, OUTLIERS: tl.constexpr, SPAN: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A head with its outlier channels zeroed, and those channels in 32 lanes."""
     slot = tl.arange(0, 32)
-    chosen = tl.load(wide + slot, slot < WIDE, -1)[:, None] == tl.arange(0, SPAN)[None, :]
+    chosen = tl.load(outliers + slot, slot < OUTLIERS, -1)[:, None] == tl.arange(0, SPAN)[None, :]
     return tl.where(tl.max(chosen.to(tl.int32), 0) > 0, 0.0, x), tl.sum(tl.where(chosen, x[None, :], 0.0), 1)
 
 

@@ -10,9 +10,6 @@ import transformers
 from tiny import assert_fused, error, exact, greedy
 
 from ipex_lowbit import FallbackWarning, optimize_model
-from ipex_lowbit.backends.cpu.repeat import Repeat
-from ipex_lowbit.fusion.stretch import repeating_calls
-from ipex_lowbit.hf.generation import _TopKSampler
 from ipex_lowbit.kv import KVLayer, LowBitCache
 
 FORMATS = ["fp32", "fp16", "sym_int8", "fp8", "sym_int4"]
@@ -69,44 +66,6 @@ def test_a_draft_pass_gives_the_very_bits_of_single_steps(kv_cache):
         model(token, cache=cache, output_hidden_states=True).hidden_states[-2] for token in ids[:, 254:].split(1, 1)
     ]
     assert torch.equal(together, torch.cat(alone, 1))
-
-
-@pytest.fixture
-def repeats(monkeypatch):
-    """Whether each attempt to repeat a layer's call was served."""
-    served, call = [], Repeat.__call__
-    monkeypatch.setattr(Repeat, "__call__", lambda *args: (y := call(*args), served.append(y is not None))[0])
-    return served
-
-
-@pytest.mark.parametrize("family", ["llama", "qwen2", "phi"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_repeated_calls_give_the_bits_of_checked_ones(family, dtype, kv_cache, repeats, monkeypatch):
-    model, given = optimize_model(tiny.build(family).to(dtype), kv_cache=kv_cache), tiny.text(2, 3, padded=False)
-    options = {"output_logits": True, "return_dict_in_generate": True}
-    with monkeypatch.context() as patch:
-        patch.setattr(Repeat, "serves", lambda call: False)
-        checked = greedy(model, given, 80, **options)
-    assert not repeats
-    repeated = greedy(model, given, 80, **options)
-    assert torch.equal(torch.stack(repeated.logits), torch.stack(checked.logits))
-    assert sum(repeats) > 70 and not all(repeats)  # The cache had to grow.
-
-
-@pytest.mark.parametrize("change", ["dtype", "strides", "rotary", "cache"])
-def test_a_call_that_differs_is_not_repeated(change, repeats):
-    model, x, cache = exact("llama")[0], torch.randn(2, 1, 72), transformers.DynamicCache()
-    layer, rotary = model.model.layers[0], model.model.rotary_emb(x, torch.tensor([[3]]))
-    with repeating_calls(model, has_callbacks=False), torch.no_grad():
-        for _ in range(2):
-            layer(x, position_embeddings=rotary, cache=cache)
-        x = {"dtype": x.half(), "strides": torch.randn(2, 1, 144)[..., ::2]}.get(change, x)
-        rotary = tuple(each[..., :4].clone() for each in rotary) if change == "rotary" else rotary
-        if change == "cache":
-            cache.batch_select_indices([1, 0])
-        expected = copy.deepcopy(layer)(x, position_embeddings=rotary, cache=copy.deepcopy(cache))
-        assert torch.equal(layer(x, position_embeddings=rotary, cache=cache), expected)
-    assert repeats == [True, False, False]  # It is tried before the layer's check, and after it.
 
 
 def test_lookahead_drafts_and_is_checked():
@@ -200,40 +159,3 @@ def test_minimum_length_bars_the_end_token():
     end = int(greedy(stock, tiny.text(1), 1)[0, -1])
     for options in ({"min_new_tokens": 0}, {"min_new_tokens": 3}, {"min_new_tokens": None, "min_length": 25}):
         assert torch.equal(*(greedy(each, tiny.text(1), eos_token_id=end, **options) for each in (model, stock)))
-
-
-def test_scores_are_trimmed_only_where_nobody_sees_them():
-    model, given = exact("llama")[0], tiny.text()
-    output = greedy(model, given, output_logits=True, return_dict_in_generate=True)
-    scored = greedy(model, given, output_scores=True, return_dict_in_generate=True)
-    assert torch.equal(output.sequences, scored.sequences) and torch.stack(output.logits).isfinite().all()
-    assert torch.stack(scored.scores).shape == torch.stack(output.logits).shape
-
-    class OwnLoop(type(model)):
-        def _sample(self, input_ids, logits_processor, **options):
-            return logits_processor(input_ids, output.logits[0].clone())
-
-    model.__class__ = OwnLoop
-    assert torch.equal(greedy(model, given), scored.scores[0])
-
-
-def test_fast_sampling_has_the_stock_distribution(monkeypatch):
-    model = optimize_model(tiny.build("llama-biased", vocab_size=1000), "fp16")
-    options, ids = (
-        {"do_sample": True, "top_k": 12, "top_p": 0.8, "temperature": 0.5},
-        {"input_ids": torch.tensor([[7]])},
-    )
-    expected = (
-        greedy(model, ids, 1, **options, output_scores=True, return_dict_in_generate=True).scores[0][0].softmax(-1)
-    )
-    monkeypatch.setattr(transformers.TopKLogitsWarper, "__call__", None)
-    drawn = greedy(model, ids, 1, **options, num_return_sequences=8000)[:, 1].bincount(minlength=1000) / 8000
-    assert torch.equal(drawn > 0, expected > 0) and ((drawn - expected).abs() <= 4 * (expected / 8000).sqrt()).all()
-    assert not model.generation_config.do_sample and len(greedy(model, ids, 20, **options)[0].unique()) > 5
-
-
-def test_fast_sampling_keeps_ties():
-    scores = torch.tensor([[3.0, 2, 2, 2, 1, 0], [5, 4, 3, 2, 1, 0]]).repeat(500, 1)
-    drawn = _TopKSampler(2, [])(None, scores).argmax(1)
-    assert (_TopKSampler(2, [])(None, scores) == -torch.inf).sum() == scores.numel() - len(scores)
-    assert set(drawn[::2].tolist()) == {0, 1, 2, 3} and set(drawn[1::2].tolist()) == {0, 1}

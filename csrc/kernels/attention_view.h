@@ -1,0 +1,82 @@
+// What both attention kernels know of one sequence: which of its tokens attend to which keys.
+#pragma once
+
+#include "cache.h"
+
+namespace lb {
+namespace {
+
+// Stands in for the maximum of no scores, so that exp(score - maximum) is 0 for a masked one and never NaN.
+constexpr float kNoScore = -3e38f;
+
+// The query heads that share a KV head are handled together: a row is one of them at one token. Keys are
+// counted from the oldest that any new token can see.
+struct AttentionView {
+  const Attention& op;
+  const Sequence& sequence;
+  const Mask& mask;
+  i64 first_token;  // The token of key 0.
+  i64 past, keys, group, rows;
+  CacheView cache;
+  float* queries = nullptr;  // [kv_heads][rows][query_dim], scaled and in the basis of the keys
+
+  AttentionView(const Attention& op, const Sequence& sequence, const KVState& state)
+      : op(op),
+        sequence(sequence),
+        mask(op.cross ? sequence.cross_mask : sequence.mask),
+        first_token(greater(greater(state.origin, out_of(state.window)), causal() ? out_of(op.window) : 0)),
+        past(op.cross ? sequence.source_past : sequence.past - first_token),
+        keys(past + (op.cross ? sequence.source_tokens : sequence.tokens)),
+        group(op.heads / op.kv_heads),
+        rows(sequence.tokens * group),
+        cache(state, first_token) {}
+
+  float* query(i64 kv_head, i64 row) const { return queries + (kv_head * rows + row) * cache.query_dim; }
+
+  // A row sees the keys from `first_key` to before `end_key`. A mask, when there is one, says it all.
+  bool causal() const { return op.causal && !mask.entries.data; }
+  i64 end_key(i64 row) const { return causal() ? past + row / group + 1 : keys; }
+  i64 first_key(i64 row) const { return causal() && op.window ? greater(0, end_key(row) - op.window) : 0; }
+
+  // Padding that was stored is hidden from every row. No key from `hiding_end` on is padding.
+  i64 hiding_end() const { return op.cross || mask.entries.data ? 0 : sequence.visible_count - first_token; }
+  bool is_hidden(i64 key) const { return key < hiding_end() && !sequence.visible[first_token + key]; }
+  LB_INLINE F padding_at(i64 key) const {
+    const Array visible{const_cast<u8*>(sequence.visible) + first_token, kBool};
+    return first_lanes(load(visible, key, hiding_end()), hiding_end() - key, zeros());
+  }
+
+  Array mask_row(i64 kv_head, i64 row) const {
+    const i64 head = kv_head * group + row % group;
+    return advance(mask.entries, head * mask.head_stride + row / group * mask.token_stride);
+  }
+
+  // Sixteen keys' worth of a mask row, with minus infinity for the "lowest float" that additive masks use.
+  LB_INLINE F mask_at(Array row, i64 key) const {
+    F terms = load(row, key, keys);
+    terms = if_less(terms, splat(row.dtype == kF16 ? -65000.f : -1e37f), splat(-kInfinity), terms);
+    return key + kLanes <= keys ? terms : first_lanes(terms, keys - key, splat(-kInfinity));
+  }
+
+  LB_INLINE F capped(F scores) const {
+    const float cap = float(op.softcap);
+    return cap ? tanh(scores * (1 / cap)) * cap : scores;
+  }
+
+  // Turns `dim` weighted sums of values into a head of the output. A row that sees no key gives zeros.
+  void finish(float* sums, float total_weight, float* head) const {
+    if (cache.rotated()) hadamard(sums, cache.dim);
+    const float gain = inverse(total_weight);
+    for (i64 d = 0; d < op.head_dim; d += kLanes) store(floats(head), d, op.head_dim, load(sums + d) * gain);
+  }
+
+ private:
+  // How many past tokens lie outside a window.
+  i64 out_of(i64 window) const { return window ? greater(0, sequence.past - (window - 1)) : 0; }
+};
+
+// A masked score is minus infinity even if its key, a padding token's, was NaN.
+LB_INLINE F masked(F scores, F mask) { return if_less(mask, splat(kNoScore), mask, scores + mask); }
+
+}  // namespace
+}  // namespace lb

@@ -1,0 +1,145 @@
+// One step: the new tokens of a ragged batch go through a stack.
+//
+// A step is a list of parts: the embedding, each sublayer, and the head. A part has `units` to `run` in
+// order, and says how many `multiplies` they take. The parts take turns in the same scratch memory.
+#pragma once
+
+#include "attention.h"
+#include "ends.h"
+#include "mlp.h"
+
+namespace lb {
+namespace {
+
+// One thread's way through the parts of a step.
+class Parts {
+ public:
+  Parts(const Stack& stack, const Step& step, Arena arena) : stack_(stack), step_(step), arena_(arena) {
+    for (i64 s = 0; s < step.sequence_count; ++s) tokens_ += step.sequences[s].tokens;
+    const i64 numbers = tokens_ * stack.width;
+    output_ = step.output;
+    if (!output_.data) output_.data = arena_.take<u8>(numbers * size_of(output_.dtype));
+    for (Array& sums : within_layer_) sums = floats(arena_.take<float>(numbers));
+    starts_ = arena_.take_own<SequenceStart>(step.sequence_count);
+    if (arena.only_measures()) starts_ = nullptr;
+    rows_.target = stack.embedding ? output_ : step.input;
+  }
+
+  bool done() const { return part_ > stack_.sublayer_count + 1; }
+  i64 number() const { return part_; }
+
+  // Calls body(part) on the current part, and returns the scratch bytes that it needs.
+  template <class Body>
+  i64 visit(Body body, const Team* team = nullptr) const {
+    Arena arena = arena_;
+    if (part_ == 0) {
+      body(Embedding(stack_, step_, output_, tokens_));
+    } else if (part_ > stack_.sublayer_count) {
+      body(Head(stack_, step_, output_, arena));
+    } else {
+      const Sublayer& sublayer = stack_.sublayers[part_ - 1];
+      auto frame = [&](Array row_scale) {
+        SublayerFrame made(sublayer, rows_, stack_.width, tokens_, row_scale);
+        if (team && tokens_ == 1) made.next_reads = next_reads(*team);
+        return made;
+      };
+      switch (sublayer.op) {
+        case kAttention:
+          body(AttentionSublayer(*sublayer.attention, frame({}), arena, step_, attentions_ - 1, starts_));
+          break;
+        case kMlp:
+          body(MlpSublayer(*sublayer.mlp, frame(step_.mlp_row_scale), arena));
+          break;
+      }
+    }
+    return arena.used();
+  }
+
+  void advance() {
+    if (++part_ > stack_.sublayer_count) return;
+    const Sublayer& sublayer = stack_.sublayers[part_ - 1];
+    attentions_ += sublayer.op == kAttention;
+    rows_.residual = rows_.target;
+    if (!sublayer.shares_input) rows_.op_input = rows_.residual;
+    // A sum never overwrites an input that the next sublayer may share.
+    rows_.target =
+        sublayer.ends_layer ? output_ : within_layer_[rows_.op_input.data == within_layer_[0].data];
+  }
+
+  void advance_to(i64 part) {
+    while (part_ < part) advance();
+  }
+
+ private:
+  // Also fetches the weights of the next norm, which are too small to be worth a stream.
+  Upcoming next_reads(const Team& team) const {
+    const bool is_last = part_ == stack_.sublayer_count;
+    const Array norm = is_last ? stack_.final_norm.weight : stack_.sublayers[part_].pre_norm.weight;
+    for (i64 at = 0; norm.data && at < stack_.width * size_of(norm.dtype); at += 64)
+      prefetch_far(norm.data, at);
+    if (is_last) return first_reads(team, stack_.head, step_.logit_count > 0);
+    const Sublayer& next = stack_.sublayers[part_];
+    return next.op == kAttention ? AttentionSublayer::first_reads(team, *next.attention)
+                                 : MlpSublayer::first_reads(team, *next.mlp);
+  }
+
+  const Stack& stack_;
+  const Step& step_;
+  Arena arena_;
+  i64 tokens_ = 0, part_ = 0, attentions_ = 0;
+  Array output_, within_layer_[2];  // The second is touched only by a layer of more than two sublayers.
+  HiddenRows rows_{};
+  SequenceStart* starts_;
+};
+
+inline i64 run_step(const Stack& stack, const Step& step, i64 resume, int threads) {
+  constexpr double kSecondsBetweenPauses = 0.2, kMultipliesAtOnce = 1 << 30;
+  constexpr i64 kUnitsPerPart = i64(1) << 46;  // `resume` is a part and a unit in one number.
+  const i64 parts = stack.sublayer_count + 2;
+
+  i64 bytes = 0;
+  double multiplies = 0;
+  for (Parts each(stack, step, Arena(0, threads)); !each.done(); each.advance())
+    bytes = greater(bytes, each.visit([&](const auto& part) { multiplies += part.multiplies(); }));
+  const i64 scratch = Scratch::reserve(bytes);
+  if (!scratch) return kOutOfMemory;
+
+  // Runs the units from `first_unit` to `end_unit` of each part from `first` to `end`, on one team.
+  auto run = [&](i64 first, i64 end, i64 first_unit, i64 end_unit) {
+    Team::run(threads, [&](Team& team) {
+      Parts each(stack, step, Arena(scratch, threads, team.rank()));
+      for (each.advance_to(first); each.number() < end; each.advance()) {
+        each.visit(
+            [&](const auto& part) {
+              for (i64 unit = first_unit; unit < lesser(end_unit, part.units()); ++unit) part.run(team, unit);
+            },
+            &team);
+      }
+    });
+  };
+
+  if (multiplies <= kMultipliesAtOnce * threads) {
+    run(0, parts, 0, kUnitsPerPart);
+  } else {
+    const double start = seconds_now();
+    Parts each(stack, step, Arena(0, threads));
+    each.advance_to(resume / kUnitsPerPart);
+    for (i64 unit = resume % kUnitsPerPart; !each.done(); each.advance(), unit = 0) {
+      i64 units = 0, at_once = 1;
+      each.visit([&](const auto& part) {
+        units = part.units();
+        if (part.multiplies() <= kMultipliesAtOnce * threads) at_once = units;
+      });
+      for (; unit < units; unit += at_once) {
+        if (seconds_now() - start > kSecondsBetweenPauses && (each.number() || unit))
+          return each.number() * kUnitsPerPart + unit;
+        run(each.number(), each.number() + 1, unit, unit + at_once);
+      }
+    }
+  }
+  Scratch::trim();
+  return kDone;
+}
+
+}  // namespace
+}  // namespace lb

@@ -1,0 +1,42 @@
+"""What a back end is handed for one pass through a stack: the new tokens of several sequences, end to end.
+
+The caller has checked every shape and reserved room in every state, and afterwards adds the tokens to the states'
+lengths. Dtypes and strides are as the caller had them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..state import KVState
+
+
+@dataclass(slots=True, eq=False)
+class Segment:
+    """One sequence's share of a step.
+
+    A segment may serve many steps. A back end reads the buffers of `states` and `rotaries` anew only when it finds
+    another tuple there, so whoever moves a buffer also assigns a new tuple.
+    """
+
+    tokens: int
+    states: tuple[KVState, ...] = ()  # One for each attention sublayer. Without them nothing is remembered.
+    rotaries: tuple[tuple[Tensor, Tensor], ...] = ()  # RoPE's cos and sin as [rows, rotary_dim], for each kind.
+    rotary_row: int = 0  # The row of the first new token.
+    visible: Tensor | None = None  # One bool for each of the sequence's first tokens: false for stored padding.
+    # Bools or additive floats, as [heads or 1, tokens or 1, keys in view]. A mask replaces the rules of the op.
+    mask: Tensor | None = None
+    cross_mask: Tensor | None = None
+    source_tokens: int = 0  # How many rows of the step's source are this sequence's.
+    native: Any = None  # What the native core has been told of this segment.
+
+
+class Step(NamedTuple):
+    segments: Sequence[Segment]
+    x: Tensor | None = None  # [tokens, width], for a stack with no embedding.
+    ids: Sequence[int] = ()
+    logit_tokens: Sequence[int] = ()  # The tokens whose logits are wanted, counted through the step.
+    source: Tensor | None = None  # [source tokens, source width], for cross attention.
+    mlp_row_scale: Tensor | None = None  # [tokens], which multiplies the output of each MLP.

@@ -1,0 +1,8 @@
+"""Generation without transformers: one step over a ragged batch, the sampler, and the scheduler."""
+
+from .engine import DecodeBatch, Engine, Feed, Sequence
+from .history import TokenHistory
+from .sampler import Sampler
+from .scheduler import Request, Scheduler
+
+__all__ = ["DecodeBatch", "Engine", "Feed", "Request", "Sampler", "Scheduler", "Sequence", "TokenHistory"]

@@ -1,0 +1,149 @@
+"""One step of a language model: new token ids of several sequences go in, and logits come out."""
+
+from collections.abc import Callable, Iterable
+from itertools import repeat
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..backends.step import Segment, Step
+from ..backends.torch.runner import DecodeStep, TorchRunner
+from ..errors import WeightsMoved
+from ..state import KVState
+
+Angles = Callable[[list[int]], tuple[tuple[Tensor, Tensor], ...]]  # RoPE's cos and sin at those positions, by kind.
+_ANGLES_AHEAD = 128
+_LONG_STEP = 64
+
+
+class Sequence:
+    """A text that is being continued. It owns one state for each attention sublayer."""
+
+    def __init__(self, states: Iterable[KVState], visible: Tensor | None = None, position: int = 0) -> None:
+        self.segment = Segment(0, tuple(states), visible=visible)
+        self.position = position  # The next token's, for RoPE.
+        self.reach = 0  # Angles that depend on the text's length are those of a text that reaches this position.
+        self.angles_ahead = _ANGLES_AHEAD
+        self._room = self._angles_left = 0
+
+    @property
+    def length(self) -> int:
+        return self.segment.states[0].length
+
+    def _reserve(self, tokens: int) -> None:
+        states = self.segment.states
+        for state in states:
+            state.reserve(tokens)
+        self.segment.states = (*states,)
+        self._room = min(state.room for state in states)
+
+    def crop(self, tokens: int) -> None:
+        """Forgets the last `tokens` of the last step, such as drafts that were wrong."""
+        for state in self.segment.states:
+            state.crop(tokens)
+        self.position -= tokens
+        self.segment.rotary_row -= tokens
+        self._angles_left = self._angles_left and self._angles_left + tokens
+        self._room += tokens
+        if self.segment.tokens > _LONG_STEP:
+            self.trim()
+
+    def trim(self) -> None:
+        """Gives back the room in a sliding window that only a long prompt needed."""
+        for state in self.segment.states:
+            state.trim()
+        self.segment.states, self._room = (*self.segment.states,), 0
+
+
+class Feed(NamedTuple):
+    """One sequence's new tokens."""
+
+    sequence: Sequence
+    ids: list[int]
+    logits: int = 1  # How many of the last tokens get logits.
+    positions: list[int] | None = None  # By default they go on from the sequence's position.
+
+
+class Engine:
+    """Several threads may step one engine, each with sequences of its own."""
+
+    def __init__(
+        self, runner: TorchRunner, angles: Angles, angles_vary: bool, weights_in_place: Callable[[], bool]
+    ) -> None:
+        """With `angles_vary`, the angles of a position depend on the furthest position that is asked for with it."""
+        self.runner, self.stack = runner, runner.stack
+        self.angles, self.angles_vary, self.weights_in_place = angles, angles_vary, weights_in_place
+
+    def _make_ready(self, sequence: Sequence, tokens: int, positions: list[int] | None, separate: bool) -> None:
+        if tokens > sequence._room:
+            sequence._reserve(tokens)
+        if tokens > sequence._angles_left or positions is not None:
+            self._make_angles(sequence, tokens, positions, separate)
+        sequence.segment.tokens = tokens
+
+    def _commit(self, sequences: list[Sequence]) -> None:
+        if not self.weights_in_place():
+            raise WeightsMoved
+        states, lengths = list[KVState](), list[int]()
+        for sequence in sequences:
+            states += sequence.segment.states
+            lengths += [sequence.length + sequence.segment.tokens] * len(sequence.segment.states)
+        any(map(setattr, states, repeat("length"), lengths))  # No bytecode runs in here, so Ctrl-C cannot split it.
+        for sequence in sequences:
+            tokens = sequence.segment.tokens
+            sequence.segment.rotary_row += tokens
+            sequence.position += tokens
+            sequence._room -= tokens
+            sequence._angles_left -= tokens
+
+    def step(self, feeds: Iterable[Feed], separate_angles: bool = False) -> Tensor:
+        """Returns float32 [logit tokens, vocabulary] logits. After any exception, no sequence has taken a token.
+
+        Dynamic RoPE remembers the longest text that it has seen. `separate_angles` has it forget between sequences.
+        """
+        sequences, ids, logit_tokens = [], list[int](), list[int]()
+        for sequence, new, logits, positions in feeds:
+            self._make_ready(sequence, len(new), positions, separate_angles)
+            sequences.append(sequence)
+            ids += new
+            logit_tokens += range(len(ids) - logits, len(ids))
+        result = self.runner(Step([each.segment for each in sequences], ids=ids, logit_tokens=logit_tokens))
+        self._commit(sequences)
+        return result
+
+    def _make_angles(self, sequence: Sequence, tokens: int, positions: list[int] | None, separate: bool) -> None:
+        positions = positions or list(range(sequence.position, sequence.position + tokens))
+        following = positions[-1] + 1
+        if self.angles_vary:
+            if separate:
+                self.angles([0])
+            ahead, sequence._angles_left = [sequence.reach], tokens
+        else:
+            ahead = list(range(following, following + sequence.angles_ahead))
+            sequence._angles_left = tokens + len(ahead)
+        sequence.segment.rotaries, sequence.segment.rotary_row = self.angles(positions + ahead), 0
+        sequence.position = following - tokens
+
+
+class DecodeBatch:
+    """Gives each of the same sequences one token, step after step, with less work in Python than `Engine.step`.
+
+    Nothing else may feed or crop those sequences while it is in use, and it is not used again after an exception.
+    """
+
+    step: DecodeStep
+
+    def __init__(self, engine: Engine, sequences: list[Sequence]) -> None:
+        self.engine, self.sequences, self._steps_left = engine, sequences, 0
+
+    def __call__(self, ids: list[int]) -> list[int] | None:
+        """Leaves the logits in `step.logits`. Returns each row's best token, if the back end has found them."""
+        if not self._steps_left:
+            for sequence in self.sequences:
+                self.engine._make_ready(sequence, 1, None, False)
+            self.step = self.engine.runner.decode_step([each.segment for each in self.sequences])
+            self._steps_left = min(min(each._room, each._angles_left) for each in self.sequences)
+        best = self.step(ids)
+        self.engine._commit(self.sequences)
+        self._steps_left -= 1
+        return best

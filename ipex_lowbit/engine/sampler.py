@@ -1,0 +1,116 @@
+"""Chooses the next token of each row from its logits."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .history import TokenHistory
+
+Processor = Callable[[Any, Tensor], Tensor]  # From the token ids so far and the scores, to new scores.
+
+
+def _is_host_float32(scores: Tensor) -> bool:
+    return type(scores) is Tensor and scores.is_cpu and scores.dtype == torch.float32
+
+
+@functools.cache
+def _exponentials_come_from_uniforms() -> bool:
+    """Whether this build of torch makes each exponential number from one uniform double, as -log(1 - u)."""
+    one, other = (torch.Generator("cpu").manual_seed(0) for _ in range(2))
+    exponentials = torch.empty(64, dtype=torch.float32, device="cpu").exponential_(generator=one)
+    uniforms = torch.empty(64, dtype=torch.float64, device="cpu").uniform_(generator=other)
+    return torch.allclose(exponentials, -(-uniforms).log1p().float()) and torch.equal(
+        one.get_state(), other.get_state()
+    )
+
+
+def _softmax(scores: np.ndarray) -> np.ndarray:
+    weights = np.exp(scores - scores.max())
+    return weights / weights.sum()
+
+
+@dataclass
+class Sampler:
+    """Its fields apply in order. With the same random state it draws the tokens that `torch.multinomial` would."""
+
+    barred: Sequence[int] = ()  # These tokens cannot be chosen while the text is shorter than `min_length`.
+    min_length: int = 0
+    processors: Sequence[Processor] = ()
+    # The next four go together, and run on the host. They sort only the k best tokens, and those that tie with the kth.
+    temperature: float = 1
+    top_k: int | None = None
+    top_p: float = 1
+    final_processors: Sequence[Processor] = ()
+    draws: bool = False  # Otherwise the best token is taken.
+    generator: torch.Generator | None = None
+
+    def accepts(self, best: list[int], length: int) -> bool:
+        """Whether it would choose the tokens with the largest logits, for a text of that length."""
+        if self.draws or self.processors:
+            return False
+        return length >= self.min_length or not any(map(best.__contains__, self.barred))
+
+    def scores(self, history: TokenHistory, logits: Tensor) -> Tensor:
+        """Applies all that comes before the temperature. The logits may be changed in place."""
+        if history.length < self.min_length:
+            (logits.numpy() if _is_host_float32(logits) else logits)[:, self.barred] = -np.inf
+        if self.processors:
+            ids = history.tensor()
+            for processor in self.processors:
+                logits = processor(ids, logits)
+        return logits
+
+    def choose(self, scores: Tensor) -> list[int]:
+        if not self.draws:
+            # numpy's argmax is ten times faster than torch's.
+            return (scores.numpy(force=True) if _is_host_float32(scores) else scores).argmax(-1).tolist()
+        if self.top_k is None:
+            return torch.multinomial(scores.softmax(-1), 1, generator=self.generator)[:, 0].tolist()
+        # `torch.multinomial` divides each probability by an exponential number, and takes the largest quotient. Only
+        # the candidates' numbers are worked out here, but the generator moves on as if all had been.
+        rows, is_uniform = (
+            (scores if _is_host_float32(scores) else scores.float()).numpy(force=True),
+            _exponentials_come_from_uniforms(),
+        )
+        noise = torch.empty(rows.shape, dtype=torch.float64 if is_uniform else torch.float32, device="cpu")
+        (noise.uniform_ if is_uniform else noise.exponential_)(generator=self.generator)
+        chosen = []
+        for row, numbers in zip(rows, noise.numpy(), strict=True):
+            tokens, probabilities = self._candidates(row)
+            divisors = -np.log1p(-numbers[tokens]) if is_uniform else numbers[tokens]
+            chosen.append(int(tokens[(probabilities / divisors.astype(np.float32)).argmax()]))
+        return chosen
+
+    def _candidates(self, row: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens that can be drawn, and their probabilities."""
+        assert self.top_k is not None
+        k = min(self.top_k, len(row))
+        if self.temperature != 1:
+            row = row / np.float32(self.temperature)
+        best = np.partition(row, -k)[-k:]
+        if not np.isfinite(best.max()):
+            raise RuntimeError("No token can be drawn: the scores hold a NaN or an infinity, or bar every token.")
+        tokens = np.flatnonzero(row >= best[0] if best[0] > -np.inf else row > -np.inf)
+        scores = row[tokens]
+        if self.top_p < 1:
+            scores[self._outside_top_p(tokens, scores, len(row))] = -np.inf
+        for processor in self.final_processors:
+            scores = processor(None, torch.from_numpy(scores)[None]).numpy()[0]
+        return tokens, _softmax(scores)
+
+    def _outside_top_p(self, tokens: np.ndarray, scores: np.ndarray, vocabulary: int) -> np.ndarray:
+        """The places in `scores` of the least likely candidates, which together have at most 1 - top_p."""
+        order = scores.argsort()
+        sums = _softmax(scores[order]).cumsum(dtype=np.float64).astype(np.float32)
+        count = np.count_nonzero(sums[:-1] <= np.float32(1 - self.top_p))
+        if count and scores[order[count - 1]] == scores[order[count]]:
+            # The cut falls among tokens that tie. Only torch's unstable sort of the whole row shows which it drops.
+            row = np.full(vocabulary, -np.inf, np.float32)
+            row[tokens] = scores
+            order = tokens.searchsorted(torch.from_numpy(row).sort().indices.numpy()[-len(tokens) :])
+        return order[:count]

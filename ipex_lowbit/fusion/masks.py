@@ -1,0 +1,69 @@
+"""Causal, sliding and padding masks that are never built as matrices.
+
+A decoder hands a 4-D mask to its layers as it is. So a hook gives it an empty one, which carries the padding, and the
+fused layers apply the rules themselves. A layer that falls back builds the real mask first.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import transformers_internals as internals
+
+
+class Padding:
+    """What a [batch, columns] attention mask hides, worked out once on the host."""
+
+    def __init__(self, mask: Tensor | None, batch: int) -> None:
+        self.leading = self.hidden_end = [0] * batch  # For each row, its first real column and its last hidden one + 1.
+        self.visible = None if mask is None else mask.bool()
+        if self.visible is not None and self.visible.shape[1]:
+            on_host, columns = self.visible.cpu(), self.visible.shape[1]
+            numbers = torch.arange(columns, device="cpu")
+            self.leading = numbers.where(on_host, columns).amin(1).tolist()
+            self.hidden_end = (numbers + 1).where(~on_host, 0).amax(1).tolist()
+
+    def stored_visible(self, row: int, unstored: int, device: torch.device) -> Tensor | None:
+        """A segment's `visible`, for a row whose first `unstored` columns are in no state."""
+        if self.visible is None or self.hidden_end[row] <= unstored:
+            return None
+        return self.visible[row, unstored : self.hidden_end[row]].to(device)
+
+
+class ImplicitMask:
+    """The masks of one forward of a decoder."""
+
+    def __init__(self, config: Any, windows: dict[nn.Module, int | None], mask: Tensor | None, batch: int) -> None:
+        self.config, self.windows, self.given = config, windows, mask
+        self.padding = Padding(mask, batch)
+        self.last_output: Tensor | None = None
+        self._built: dict[bool, Any] = {}
+
+    @functools.cached_property
+    def may_overwrite(self) -> bool:
+        """Whether a layer may write over the output of the one before it, because no hook sees that.
+
+        This is asked only once the layers run: transformers adds its hooks for hidden states inside the forward.
+        """
+        return not any(layer._forward_hooks or layer._forward_pre_hooks for layer in self.windows)
+
+    def placeholder(self) -> Tensor:
+        empty: Any = torch.empty(0, 0, 0, 0, dtype=torch.bool, device="cpu")
+        empty.implicit_mask = self
+        return empty
+
+    def build(self, layer: nn.Module, x: Tensor, cache: Any) -> Any:
+        """The stock mask for a layer that has not yet written to the cache."""
+        sliding = self.windows[layer] is not None
+        if sliding not in self._built:
+            index = getattr(getattr(layer, "self_attn", None), "layer_idx", None)
+            if index is None:  # A layer of cross attention, which ignores this mask.
+                return None
+            self._built[sliding] = internals.stock_mask(self.config, x, self.given, cache, index, sliding)
+        return self._built[sliding]
+
+
+def implicit_mask_of(mask: Any) -> ImplicitMask | None:
+    return getattr(mask, "implicit_mask", None)

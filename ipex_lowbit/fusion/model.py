@@ -1,0 +1,215 @@
+"""A whole language model, bound to the engine."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import backends
+from .. import transformers_internals as internals
+from ..engine import Engine
+from ..errors import Unsupported
+from ..kv.layer import KVLayer
+from ..models.decoders import LanguageModel, describe_language_model
+from ..nn.weight import PackedWeight
+from ..spec import Norm, Stack
+from ..state import KVState, new_state
+from ..torch_internals import GLOBAL_HOOKS, hooks_registered, is_jit_tracing
+from .decoder import use_implicit_mask
+from .guards import ENGINE_SLOT, Guards, has_foreign_hook
+from .layer import FusedForward, fused_forward
+from .model_proof import prove_language_model
+from .plan import check_linear, mismatched_lengths
+from .stock_code import KnownCode
+
+_REPLACEMENTS = PackedWeight.replacements
+
+
+def _rope_varies(rotary: nn.Module) -> bool:
+    """Whether the angles of a position depend on how long the text is."""
+    kinds = getattr(rotary, "rope_type", None)
+    names = kinds.values() if isinstance(kinds, dict) else [kinds]
+    return not all(name in ("default", "linear", "yarn", "llama3") for name in names)
+
+
+def _outer_parts(description: LanguageModel, model: nn.Module) -> dict[str, nn.Module]:
+    """The modules that a token passes through outside the layers. RoPE's is left out if it is called for each token."""
+    path, decoder = description.decoder_name.split("."), description.decoder
+    names = [".".join(path[:end]) for end in range(1, len(path) + 1)]
+    parts = {name: model.get_submodule(name) for name in names}
+    parts |= {f"{names[-1]}.{name}": part for name, part in decoder.named_children()} | {"lm_head": description.head}
+    return {name: part for name, part in parts.items() if part is not description.rotary or not _rope_varies(part)}
+
+
+def _fused(layer: nn.Module, number: int) -> FusedForward:
+    forward = fused_forward(layer)
+    if forward is None or "_old_forward" in vars(layer):
+        raise Unsupported(f"its layer {number} is not fused, or is wrapped for a device_map")
+    return forward
+
+
+class ModelPlan:
+    """Good for as long as `obstacle` finds none. Building one raises `Unsupported` with the reason."""
+
+    def __init__(self, model: nn.Module, known_code: KnownCode) -> None:
+        if any(GLOBAL_HOOKS):
+            raise Unsupported("a global module hook is registered")
+        self.description = description = describe_language_model(model)
+        forwards = [_fused(layer, number) for number, (layer, _) in enumerate(description.layers)]
+        outer, name = _outer_parts(description, model), description.decoder_name
+        inner = dict(description.decoder.layers.named_modules(prefix=f"{name}.layers"))
+        self.guards = Guards(model, known_code, outer | inner)
+        self.plans = [forward.plan(layer) for forward, (layer, _) in zip(forwards, description.layers, strict=True)]
+        if reason := self.guards.replaced_code(outer) or self.obstacle(model):
+            raise Unsupported(reason)
+        self.dtype, self.device = description.embedding.weight.dtype, description.embedding.weight.device
+        self._check_parts()
+        self.codecs = [forward.codecs[self.dtype] for forward in forwards]
+
+        types = description.rotary_types or [None] * len(self.plans)  # type: ignore[list-item]
+        kinds = list(dict.fromkeys(types))
+        angles = _Angles(description.rotary, kinds, torch.empty(0, dtype=self.dtype, device=self.device))
+        stack = Stack(
+            [
+                plan.description.with_masking(True, window)
+                for plan, (_, window) in zip(self.plans, description.layers, strict=True)
+            ],
+            [kinds.index(each) for each in types],
+            description.embedding,
+            description.embedding_scale,
+            self.dtype,
+            Norm.of(description.norm),
+            description.head,
+            description.logit_softcap,
+        )
+        x, tables = prove_language_model(model, description, stack, angles)
+        self.rotary_dims = [
+            plan.rotary_dim(tuple(each[None] for each in tables[kind]), x)
+            for plan, kind in zip(self.plans, stack.rotary_kinds, strict=True)
+        ]
+        self.engine = Engine(
+            backends.runner(stack), angles, _rope_varies(description.rotary), self.guards.memory_in_place
+        )
+
+    def _check_parts(self) -> None:
+        embedding = self.description.embedding
+        check_linear(self.description.head)
+        if self.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+            raise Unsupported(f"its hidden states are {self.dtype}")
+        if any(each.device != self.device for each in self.guards.tensors if each.ndim):
+            raise Unsupported("it lies on more than one device")
+        weight = embedding.weight
+        is_packed = type(weight) is PackedWeight
+        is_odd = is_packed and (weight.transposed or weight.matrix.scales or not hasattr(embedding, "matrix"))
+        if is_odd or embedding.max_norm is not None or "weight" not in embedding._parameters:
+            raise Unsupported("its embedding is no plain table")
+        if not self.plans:
+            raise Unsupported("it has no layers")
+        for number, plan in enumerate(self.plans):
+            if [(each.op.layer_idx, each.op.causal) for each in plan.attentions] != [(number, True)]:
+                raise Unsupported(f"its layer {number} does not have one causal attention at that place in the cache")
+
+    def obstacle(self, model: nn.Module) -> str | None:
+        """Names what the engine would skip in the next step, given that the guards see no change."""
+        if "forward" in vars(model):
+            return "its forward is replaced"
+        if has_foreign_hook(model):
+            return "it has a hook"
+        if self.guards.drops_out(model):
+            return "dropout is on: call model.eval()"
+        if not internals.has_stock_masks(self.description.decoder.config):
+            return "its masks are not transformers' own"
+        if is_jit_tracing() or torch.compiler.is_compiling():
+            return "it is being traced"
+        return self.guards.hooked(use_implicit_mask)
+
+    def cache_views(self, cache: Any, batch: int) -> list[KVLayer]:
+        """Takes over each layer of the cache."""
+        views = [
+            plan.cache_views(cache, batch, self.dtype, self.device, codec, rotary_dim)[0]
+            for plan, codec, rotary_dim in zip(self.plans, self.codecs, self.rotary_dims, strict=True)
+        ]
+        for view in views:
+            if view.cumulative_length != views[0].cumulative_length:
+                raise mismatched_lengths(views[0].cumulative_length, view.cumulative_length)
+            if view.padding != views[0].padding:
+                raise Unsupported("only some layers of the cache have stored its padding")
+        return views
+
+    def new_states(self) -> list[KVState]:
+        states = []
+        for plan, codec, rotary_dim, op in zip(
+            self.plans, self.codecs, self.rotary_dims, self.engine.stack.attentions, strict=True
+        ):
+            outliers = plan.outliers(plan.attentions[0], rotary_dim) if codec.quantized else None
+            outliers = None if outliers is None else outliers.to(self.device)
+            states.append(new_state(codec, op.kv_heads, op.head_dim, self.device, outliers, op.window))
+        return states
+
+
+@dataclass
+class _Angles:
+    """Asks the model's own RoPE module for the cos and sin of some positions, in each kind that its layers use."""
+
+    rotary: nn.Module
+    kinds: list[Any]
+    like: Tensor
+
+    def __call__(self, positions: list[int]) -> tuple[tuple[Tensor, Tensor], ...]:
+        given = torch.tensor([positions], device=self.like.device)
+        pairs = [self.rotary(self.like, given, *([] if kind is None else [kind])) for kind in self.kinds]
+        return tuple((cos[0], sin[0]) for cos, sin in pairs)
+
+
+class EngineSlot:
+    """Where a model keeps its plan, and what `explain` says of its last `generate`. A copy has no plan yet."""
+
+    def __init__(self) -> None:
+        self.plan: ModelPlan | None = None
+        self.known_code = KnownCode()
+        self.loop: str | None = None
+        self.reason: str | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return EngineSlot, ()
+
+
+def engine_slot(model: nn.Module) -> EngineSlot:
+    return vars(model).setdefault(ENGINE_SLOT, EngineSlot())
+
+
+def model_plan(model: nn.Module) -> ModelPlan:
+    """The plan for the model as it is now, or `Unsupported` with the reason."""
+    slot = engine_slot(model)
+    plan = slot.plan
+    if plan is None or not plan.guards.unchanged(model):
+        slot.plan = plan = None  # The old plan holds the old tensors.
+        slot.plan = plan = ModelPlan(model, slot.known_code)
+    elif reason := plan.obstacle(model):
+        raise Unsupported(reason)
+    return plan
+
+
+class CurrentPlan:
+    """Follows a model's plan through the steps of one generation.
+
+    A look at every module for every token would cost a small model several percent. So unless code of the caller's runs
+    between the steps, only the changes that another thread is likely to make are looked for: a new hook, and weights
+    that were loaded or moved. The engine itself notices float weights that have moved.
+    """
+
+    def __init__(self, model: nn.Module, runs_foreign_code: bool) -> None:
+        self.model, self.runs_foreign_code = model, runs_foreign_code
+        self.forget()
+        self()
+
+    def forget(self) -> None:
+        """Has the next call look at every module."""
+        self._counts: tuple[int, int] | None = None
+
+    def __call__(self) -> ModelPlan:
+        counts = hooks_registered(), _REPLACEMENTS[0]
+        if counts != self._counts or self.runs_foreign_code:
+            self.plan, self._counts = model_plan(self.model), counts
+        return self.plan

@@ -1,0 +1,108 @@
+"""transformers' `generate_batch`, served by the scheduler."""
+
+import copy
+import time
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ... import transformers_internals as internals
+from ...engine import Request, Sampler, Scheduler
+from ...errors import FallbackWarning, Unsupported
+from ...fusion.model import CurrentPlan, engine_slot
+from .callbacks import StopRule, sampler_of
+
+
+def generate_batch(
+    model: Any,
+    inputs: Any,
+    generation_config: Any = None,
+    continuous_batching_config: Any = None,
+    record_timestamps: bool = False,
+    progress_bar: bool = False,
+    persistent_manager: bool = False,
+    warmup: bool = True,
+    **kwargs: Any,
+) -> dict[str, Any]:
+    """Continues each of the lists of token ids in `inputs`. `kwargs` change the generation config, as in `generate`."""
+    slot = engine_slot(model)
+    try:
+        with torch.no_grad():
+            run = _BatchRun(model, generation_config, continuous_batching_config, kwargs)
+            slot.loop, slot.reason = "engine", None
+            return run(inputs, record_timestamps, progress_bar)
+    except Unsupported as why:
+        slot.loop, slot.reason = "transformers", str(why)
+    message = f"generate_batch runs on transformers' own scheduler, which is slower, because {slot.reason}."
+    warnings.warn(message, FallbackWarning, stacklevel=3)
+    settings = (continuous_batching_config, record_timestamps, progress_bar, persistent_manager, warmup)
+    return type(model).generate_batch(model, inputs, generation_config, *settings, **kwargs)
+
+
+def _token_ids(prompt: Any) -> list[int]:
+    if isinstance(prompt, str | bytes) or not hasattr(prompt, "__iter__"):
+        raise ValueError(f"generate_batch takes a list of lists of token ids, and one input is {prompt!r:.40}.")
+    return [each.item() if hasattr(each, "item") else each for each in prompt]
+
+
+class _BatchRun:
+    def __init__(self, model: Any, generation_config: Any, batching: Any, options: dict[str, Any]) -> None:
+        self.model, self.current, self.tokenizer = model, CurrentPlan(model, False), options.get("tokenizer")
+        plan = self.plan = self.current.plan
+        asked = options.get("max_length") or (generation_config or model.generation_config).max_length
+        self.config = internals.settled_config(model, generation_config, options)
+        # With no limit asked for, a text may fill the model's context.
+        self.max_length = asked or plan.description.decoder.config.max_position_embeddings
+        if self.config.num_beams > 1:
+            raise ValueError("generate_batch has no beam search. Use generate(num_beams=...).")
+        limits = {"max_running": "max_requests_per_batch", "tokens_per_step": "max_batch_tokens"}
+        given = {
+            ours: value for ours, theirs in limits.items() if (value := getattr(batching, theirs, None)) is not None
+        }
+        self.scheduler = Scheduler(plan.engine, plan.new_states, **given, restart_after=plan.description.restart_after)
+        self.wants_logprobs, self.seed = getattr(batching, "return_logprobs", False), getattr(batching, "seed", None)
+
+    def _request(self, prompt: list[int], number: int) -> Request:
+        config, device = copy.copy(self.config), self.plan.device
+        new = config.max_new_tokens
+        config.max_length = self.max_length if new is None else len(prompt) + new
+        stops = StopRule(internals.stopping_criteria(self.model, config, self.tokenizer))
+        request = Request(prompt, Sampler(), lambda history: stops(history)[0], self.wants_logprobs)
+        self.scheduler.add(request)  # This checks the ids.
+        processors = internals.logits_processors(self.model, config, torch.tensor([prompt], device=device))
+        vocabulary = self.plan.description.head.out_features
+        request.sampler = sampler_of(
+            processors, bool(config.do_sample), vocabulary, device.type == "cpu", self.wants_logprobs
+        )
+        if self.seed is not None:
+            request.sampler.generator = torch.Generator(device).manual_seed((self.seed + number) % 2**64)
+        return request
+
+    def _named_prompts(self, inputs: Any) -> Iterator[tuple[str, list[int]]]:
+        for number, prompt in enumerate(map(_token_ids, inputs)):
+            for child in range(self.config.num_return_sequences - 1):
+                yield f"req_{number}__child#{child}", list(prompt)
+            yield f"req_{number}", prompt
+
+    def __call__(self, inputs: Any, record_timestamps: bool, progress_bar: bool) -> dict[str, Any]:
+        outputs: dict[Request, Any] = {}
+        for name, prompt in self._named_prompts(inputs):
+            request = self._request(prompt, len(outputs))
+            outputs[request] = internals.GenerationOutput(name, prompt, request.tokens, request.logprobs)
+            outputs[request].timestamps = [] if record_timestamps else None
+        with internals.tqdm(total=len(outputs), disable=not progress_bar, unit="request") as progress:
+            while self.scheduler:
+                if self.current() is not self.plan:
+                    raise Unsupported("the model was changed during the call")
+                before = time.perf_counter()
+                for request in self.scheduler.step():
+                    output, now = outputs[request], time.perf_counter()
+                    output.lifespan = (output.lifespan[0] if len(request.tokens) > 1 else before, now)
+                    if record_timestamps:
+                        output.timestamps.append(now)
+                    if request.finished:
+                        output.status = internals.RequestStatus.FINISHED
+                        progress.update()
+        return {output.request_id: output for output in outputs.values()}

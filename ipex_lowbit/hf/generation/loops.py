@@ -1,0 +1,100 @@
+"""The decode loops. On the same logits they give the results of transformers' own."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.generation import GenerateDecoderOnlyOutput
+
+from ... import transformers_internals as internals
+from ...engine import Sampler
+from .callbacks import StopRule, sampler_of
+from .forward import Forward
+
+
+class _Output:
+    """Collects what the caller has asked for beside the tokens."""
+
+    def __init__(self, forward: Forward, streamer: Any) -> None:
+        self.forward, self.streamer, config = forward, streamer, forward.config
+        self.is_dict = bool(config.return_dict_in_generate)
+        self.scores: tuple[Tensor, ...] | None = () if self.is_dict and config.output_scores else None
+        self.logits: tuple[Tensor, ...] | None = () if self.is_dict and config.output_logits else None
+        self.shows_scores = self.scores is not None or self.logits is not None
+
+    def record(self, logits: Tensor, scores: Tensor) -> None:
+        if self.scores is not None:
+            self.scores += (scores,)
+        if self.logits is not None:
+            self.logits += (logits,)
+
+    def finish(self) -> Any:
+        if self.streamer is not None:
+            self.streamer.end()
+        sequences = self.forward.history.tensor()
+        if not self.is_dict:
+            return sequences
+        return GenerateDecoderOnlyOutput(
+            sequences=sequences, scores=self.scores, logits=self.logits, cache=self.forward.cache
+        )
+
+
+def sample_loop(forward: Forward, processors: Any, criteria: Any, streamer: Any) -> Any:
+    """Greedy search and sampling."""
+    config, history, output, stops = forward.config, forward.history, _Output(forward, streamer), StopRule(criteria)
+    sampler = sampler_of(
+        processors, bool(config.do_sample), forward.vocabulary, history.device.type == "cpu", output.shows_scores
+    )
+    pad, _ = internals.special_tokens(config)
+    pad_token = int(pad) if stops.pads_finished_rows and pad is not None else None
+    # A finished row is fed padding, as in stock, only if anyone can see its logits or its cache.
+    is_seen = output.is_dict or forward.is_watched or internals.is_callers_cache(forward.cache)
+    retires, running = pad_token is not None and not is_seen, [True] * history.batch
+    logits, best, all_run = forward.prompt([]), None, True
+    while True:
+        if best is not None and not output.shows_scores and sampler.accepts(best, history.length):
+            tokens = best
+        else:
+            logits = logits.to(history.device, copy=output.shows_scores or forward.is_watched)
+            output.record(logits, scores := sampler.scores(history, logits))
+            tokens = sampler.choose(scores)
+        if not all_run and pad_token is not None:
+            tokens = [token if each else pad_token for token, each in zip(tokens, running, strict=True)]
+        history.append(tokens)
+        if True in (stopped := stops(history, output.scores)):
+            running, all_run = [each and not stop for each, stop in zip(running, stopped, strict=True)], False
+        if streamer is not None:
+            streamer.put(torch.tensor(tokens, device="cpu"))
+        if True not in running:
+            return output.finish()
+        logits, best = forward.next(running if retires and not all_run else None)
+
+
+def lookup_loop(forward: Forward, processors: Any, criteria: Any, streamer: Any) -> Any:
+    """Prompt lookup: tokens that followed the same words earlier in the text are drafts, and one step checks them."""
+    config, history, output, stops = forward.config, forward.history, _Output(forward, streamer), StopRule(criteria)
+    drafter = internals.prompt_lookup(forward.model, config, history.tensor(), processors, forward.arguments)
+    forward.cache.activate_past_recording(recurrent_states_to_keep=drafter.num_drafting_tokens)
+    sampler = Sampler(draws=bool(config.do_sample))
+    _, end_tensor = internals.special_tokens(config)
+    ends = set() if end_tensor is None else set(end_tensor.tolist())
+    while True:
+        ids, _ = drafter.get_candidates(history.tensor())
+        drafts = ids[0, history.length :].tolist()
+        is_first = history.length == history.prompt_length
+        logits = (forward.prompt(drafts) if is_first else forward.verify(drafts)).to(history.device)
+        scores = logits.clone()
+        for place in range(len(scores)) if processors else ():
+            scores[place] = processors(ids[:, : history.length + place], scores[place : place + 1])[0]
+        accepted: list[int] = []
+        for token, draft in zip(sampler.choose(scores), [*drafts, None], strict=True):
+            output.record(*(each[len(accepted) : len(accepted) + 1] for each in (logits, scores)))
+            accepted.append(token)
+            history.append([token])
+            if token != draft or token in ends or history.length >= config.max_length:
+                break
+        if streamer is not None:
+            streamer.put(torch.tensor([accepted], device="cpu"))
+        forward.crop(len(drafts) + 1 - len(accepted))
+        if stops(history, output.scores)[0]:
+            return output.finish()
