@@ -20,6 +20,7 @@ from generation import Rows, load, ratios
 
 from ipex_lowbit import explain, optimize_model
 from ipex_lowbit.backends import cpu
+from ipex_lowbit.fusion.proof import Proofs
 from ipex_lowbit.measure.speed import decode_rate, peak_memory, seconds
 from ipex_lowbit.measure.table import table
 
@@ -38,7 +39,7 @@ def time_inside(owner: Any, name: str, work: Callable[[], Any]) -> tuple[float, 
 
 
 def python(rounds: int) -> Rows:
-    """The time outside the native core, in a call of 65 tokens less a call of one."""
+    """The time outside the native core, in a call of 64 tokens less a call of one."""
 
     def outside(tokens: int, **options: Any) -> float:
         whole, inside = time_inside(cpu.core(), "step", partial(decode_rate, load("135M"), tokens, **options))
@@ -49,7 +50,7 @@ def python(rounds: int) -> Rows:
         "top-k and top-p": {"do_sample": True, "top_k": 50, "top_p": 0.9, "temperature": 0.8},
         "greedy with a processor of the caller's": {"logits_processor": [lambda ids, scores: scores]},
     }.items():
-        each = median((outside(65, **options) - outside(1, **options)) / 64 for _ in range(3 * rounds))
+        each = median((outside(64, **options) - outside(1, **options)) / 63 for _ in range(3 * rounds))
         yield {"measure": f"135M, {label}, ms of Python for each token", "value": each}
     yield {"measure": "135M, ms of Python for each call", "value": median(outside(1) for _ in range(3 * rounds))}
 
@@ -126,9 +127,9 @@ def proofs(rounds: int) -> Rows:
     with torch.device("meta"):
         large = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_hidden_layers=80)).eval()
     optimize_model(large, None)
-    took = seconds(partial(explain, large))
+    _, took = time_inside(Proofs, "require", partial(explain, large))
     require_engine(large)
-    yield {"measure": "planning and proving the 80 layers of a Llama 70B, s", "value": took}
+    yield {"measure": "proving the 80 layers of a Llama 70B, s", "value": took}
 
 
 def main() -> None:

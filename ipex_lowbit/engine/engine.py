@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from itertools import repeat
+from operator import add, attrgetter
 from typing import NamedTuple
 
 from torch import Tensor
@@ -14,6 +15,7 @@ from ..state import KVState
 Angles = Callable[[list[int]], tuple[tuple[Tensor, Tensor], ...]]  # RoPE's cos and sin at those positions, by kind.
 _ANGLES_AHEAD = 128
 _LONG_STEP = 64
+_LENGTH = attrgetter("length")
 
 
 class Sequence:
@@ -23,7 +25,6 @@ class Sequence:
         self.segment = Segment(0, tuple(states), visible=visible)
         self.position = position  # The next token's, for RoPE.
         self.reach = 0  # Angles that depend on the text's length are those of a text that reaches this position.
-        self.angles_ahead = _ANGLES_AHEAD
         self._room = self._angles_left = 0
 
     @property
@@ -64,6 +65,10 @@ class Feed(NamedTuple):
     positions: list[int] | None = None  # By default they go on from the sequence's position.
 
 
+def _states_of(sequences: list[Sequence]) -> list[KVState]:
+    return [state for each in sequences for state in each.segment.states]
+
+
 class Engine:
     """Several threads may step one engine, each with sequences of its own."""
 
@@ -81,14 +86,12 @@ class Engine:
             self._make_angles(sequence, tokens, positions, separate)
         sequence.segment.tokens = tokens
 
-    def _commit(self, sequences: list[Sequence]) -> None:
+    def _commit(self, sequences: list[Sequence], states: list[KVState], counts: Iterable[int]) -> None:
+        """Counts the tokens of a step that has run. `counts` has the number for each of the sequences' `states`."""
         if not self.weights_in_place():
             raise WeightsMoved
-        states, lengths = list[KVState](), list[int]()
-        for sequence in sequences:
-            states += sequence.segment.states
-            lengths += [sequence.length + sequence.segment.tokens] * len(sequence.segment.states)
-        any(map(setattr, states, repeat("length"), lengths))  # No bytecode runs in here, so Ctrl-C cannot split it.
+        # No bytecode runs within this line, so Ctrl-C cannot leave some layers ahead of the others.
+        any(map(setattr, states, repeat("length"), map(add, map(_LENGTH, states), counts)))
         for sequence in sequences:
             tokens = sequence.segment.tokens
             sequence.segment.rotary_row += tokens
@@ -108,7 +111,8 @@ class Engine:
             ids += new
             logit_tokens += range(len(ids) - logits, len(ids))
         result = self.runner(Step([each.segment for each in sequences], ids=ids, logit_tokens=logit_tokens))
-        self._commit(sequences)
+        counts = [each.segment.tokens for each in sequences for _ in each.segment.states]
+        self._commit(sequences, _states_of(sequences), counts)
         return result
 
     def _make_angles(self, sequence: Sequence, tokens: int, positions: list[int] | None, separate: bool) -> None:
@@ -119,7 +123,7 @@ class Engine:
                 self.angles([0])
             ahead, sequence._angles_left = [sequence.reach], tokens
         else:
-            ahead = list(range(following, following + sequence.angles_ahead))
+            ahead = list(range(following, following + _ANGLES_AHEAD))
             sequence._angles_left = tokens + len(ahead)
         sequence.segment.rotaries, sequence.segment.rotary_row = self.angles(positions + ahead), 0
         sequence.position = following - tokens
@@ -135,6 +139,7 @@ class DecodeBatch:
 
     def __init__(self, engine: Engine, sequences: list[Sequence]) -> None:
         self.engine, self.sequences, self._steps_left = engine, sequences, 0
+        self._states = _states_of(sequences)
 
     def __call__(self, ids: list[int]) -> list[int] | None:
         """Leaves the logits in `step.logits`. Returns each row's best token, if the back end has found them."""
@@ -144,6 +149,6 @@ class DecodeBatch:
             self.step = self.engine.runner.decode_step([each.segment for each in self.sequences])
             self._steps_left = min(min(each._room, each._angles_left) for each in self.sequences)
         best = self.step(ids)
-        self.engine._commit(self.sequences)
+        self.engine._commit(self.sequences, self._states, repeat(1))
         self._steps_left -= 1
         return best

@@ -29,6 +29,20 @@ def _exponentials_come_from_uniforms() -> bool:
     )
 
 
+def _at_least_the_best(row: np.ndarray, k: int) -> np.ndarray:
+    """The k best tokens that are not barred, and a few more. Those that a division could round to a tie are among them.
+
+    The row is folded into columns. The kth largest of the columns' maxima cannot exceed the row's kth largest.
+    """
+    width = min(8 * k + 256, len(row))
+    whole = len(row) - len(row) % width
+    maxima = np.sort(np.concatenate([row[:whole].reshape(-1, width).max(0), row[whole:]]))
+    if not -np.inf < maxima[-1] < np.inf:
+        raise RuntimeError("No token can be drawn: the scores hold a NaN or an infinity, or bar every token.")
+    bound = float(maxima[-k])
+    return np.flatnonzero(row > (bound - 1e-6 * abs(bound) - 1e-30 if bound > -1e38 else -np.inf))
+
+
 def _softmax(scores: np.ndarray) -> np.ndarray:
     weights = np.exp(scores - scores.max())
     return weights / weights.sum()
@@ -90,13 +104,10 @@ class Sampler:
         """The tokens that can be drawn, and their probabilities."""
         assert self.top_k is not None
         k = min(self.top_k, len(row))
-        if self.temperature != 1:
-            row = row / np.float32(self.temperature)
-        best = np.partition(row, -k)[-k:]
-        if not np.isfinite(best.max()):
-            raise RuntimeError("No token can be drawn: the scores hold a NaN or an infinity, or bar every token.")
-        tokens = np.flatnonzero(row >= best[0] if best[0] > -np.inf else row > -np.inf)
-        scores = row[tokens]
+        tokens = _at_least_the_best(row, k)
+        scores = row[tokens] / np.float32(self.temperature)
+        kept = scores >= np.sort(scores)[-min(k, len(scores))]
+        tokens, scores = tokens[kept], scores[kept]
         if self.top_p < 1:
             scores[self._outside_top_p(tokens, scores, len(row))] = -np.inf
         for processor in self.final_processors:

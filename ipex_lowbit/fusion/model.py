@@ -50,7 +50,7 @@ def _fused(layer: nn.Module, number: int) -> FusedForward:
 
 
 class ModelPlan:
-    """Good for as long as `obstacle` finds none. Building one raises `Unsupported` with the reason."""
+    """Good while it `is_current` and `obstacle` finds none. Building one raises `Unsupported` with the reason."""
 
     def __init__(self, model: nn.Module, known_code: KnownCode) -> None:
         if any(GLOBAL_HOOKS):
@@ -61,6 +61,10 @@ class ModelPlan:
         inner = dict(description.decoder.layers.named_modules(prefix=f"{name}.layers"))
         self.guards = Guards(model, known_code, outer | inner)
         self.plans = [forward.plan(layer) for forward, (layer, _) in zip(forwards, description.layers, strict=True)]
+        self._hooks_seen: int | None = None  # How many hooks had been registered when the model last had none.
+        # The engine makes angles in advance, so an edit of RoPE's frequencies in place needs a new plan.
+        frequencies = description.rotary.buffers() if description.rotary in outer.values() else ()
+        self._frequencies = [(each, each.clone()) for each in frequencies]
         if reason := self.guards.replaced_code(outer) or self.obstacle(model):
             raise Unsupported(reason)
         self.dtype, self.device = description.embedding.weight.dtype, description.embedding.weight.device
@@ -111,7 +115,7 @@ class ModelPlan:
                 raise Unsupported(f"its layer {number} does not have one causal attention at that place in the cache")
 
     def obstacle(self, model: nn.Module) -> str | None:
-        """Names what the engine would skip in the next step, given that the guards see no change."""
+        """Names what the engine would skip in the next step, given that the plan is current."""
         if "forward" in vars(model):
             return "its forward is replaced"
         if has_foreign_hook(model):
@@ -122,7 +126,14 @@ class ModelPlan:
             return "its masks are not transformers' own"
         if is_jit_tracing() or torch.compiler.is_compiling():
             return "it is being traced"
-        return self.guards.hooked(use_implicit_mask)
+        if (hooks := hooks_registered()) != self._hooks_seen:
+            if reason := self.guards.hooked(use_implicit_mask):
+                return reason
+            self._hooks_seen = hooks
+        return None
+
+    def is_current(self, model: nn.Module) -> bool:
+        return self.guards.unchanged(model) and all(torch.equal(*pair) for pair in self._frequencies)
 
     def cache_views(self, cache: Any, batch: int) -> list[KVLayer]:
         """Takes over each layer of the cache."""
@@ -183,7 +194,7 @@ def model_plan(model: nn.Module) -> ModelPlan:
     """The plan for the model as it is now, or `Unsupported` with the reason."""
     slot = engine_slot(model)
     plan = slot.plan
-    if plan is None or not plan.guards.unchanged(model):
+    if plan is None or not plan.is_current(model):
         slot.plan = plan = None  # The old plan holds the old tensors.
         slot.plan = plan = ModelPlan(model, slot.known_code)
     elif reason := plan.obstacle(model):

@@ -1,5 +1,6 @@
 """transformers' logits processors and stopping criteria, in the engine's terms. Any that is not known is called."""
 
+import inspect
 from collections.abc import Iterable
 from typing import Any
 
@@ -38,6 +39,10 @@ def _min_length(processor: Any) -> int | None:
     return None
 
 
+def _takes_more(processor: Any) -> bool:
+    return len(inspect.signature(processor.__call__).parameters) > 2
+
+
 def sampler_of(processors: Iterable[Any], draws: bool, vocabulary: int, on_host: bool, shows_scores: bool) -> Sampler:
     """With `shows_scores`, the logits stay as they are and `Sampler.scores` gives what the stock list would."""
     sampler, rest = Sampler(draws=draws), list(processors)
@@ -59,8 +64,8 @@ def sampler_of(processors: Iterable[Any], draws: bool, vocabulary: int, on_host:
                 sampler.temperature = rest.pop().temperature
             sampler.final_processors = later
             break
-    # The stock list checks the signature of a processor before it calls it.
-    sampler.processors = [each if _is_stock(each) else LogitsProcessorList([each]) for each in rest]
+    # The stock list refuses a processor that needs more arguments. Finding that out again for each token is slow.
+    sampler.processors = [LogitsProcessorList([each]) if _takes_more(each) else each for each in rest]
     return sampler
 
 

@@ -68,14 +68,10 @@ class Forward:
         """Makes a sequence of the states that the cache has for each row."""
         self.close()
         self.views: list[KVLayer] = plan.cache_views(self.cache, self.history.batch)
-        self.sequences = []
-        for row, unstored in enumerate(self.views[0].padding):
-            sequence = Sequence(
-                (view.states[row] for view in self.views), self.padding.stored_visible(row, unstored, plan.device)
-            )
-            if self.is_watched:  # The caller's code may change RoPE's frequencies in place.
-                sequence.angles_ahead = 0
-            self.sequences.append(sequence)
+        self.sequences = [
+            Sequence((view.states[row] for view in self.views), self.padding.stored_visible(row, unstored, plan.device))
+            for row, unstored in enumerate(self.views[0].padding)
+        ]
         self._plan, self._needs_positions = plan, True
 
     def close(self) -> None:
