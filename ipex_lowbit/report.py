@@ -26,18 +26,16 @@ class Report:
     fused_blocks: int
     total_blocks: int
     weight_bytes: int
-    quantized_fraction: float  # Of all parameters, by count.
+    quantized_fraction: float  # The share of all parameters, by count.
     fallback_calls: int
     kv_cache: str | None
-    formats: dict[str, str]  # By module name, as are the next three.
+    formats: dict[str, str]  # This and the next three are keyed by module name.
     format_reasons: dict[str, str]
     unfused: dict[str, str]
     left_float: dict[str, str]
-    fallbacks: dict[str, int]  # Calls, by reason.
+    fallbacks: dict[str, int]  # The number of calls for each reason.
     notes: list[str]
-    decode_loop: str | None = (
-        None  # Whose loop the last `generate` or `generate_batch` ran: "engine" or "transformers".
-    )
+    decode_loop: str | None = None  # The last generation ran the loop of the "engine", or of "transformers".
     decode_loop_reason: str | None = None  # Why the engine did not serve it.
 
     def __repr__(self) -> str:
@@ -73,7 +71,7 @@ def _by_reason(reasons: dict[str, str]) -> list[str]:
 
 
 def _blocks(model: nn.Module) -> dict[str, nn.Module]:
-    """Described layers, and the members of any other stack of layers."""
+    """Finds the described layers, and the members of any other stack of layers."""
     found: dict[str, nn.Module] = {}
     for name, module in model.named_modules():
         if "" in found or any(name.startswith(f"{outer}.") for outer in found):

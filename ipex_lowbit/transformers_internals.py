@@ -41,7 +41,7 @@ __all__ = [
     "tqdm",
 ]
 
-ATTENTION_SETTING = "_attn_implementation_internal"  # A config's attribute.
+ATTENTION_SETTING = "_attn_implementation_internal"  # A config keeps the name of its attention function here.
 SDPA_MODULE = "transformers.integrations.sdpa_attention"
 # The arguments of `generate` that bear on the prompt alone.
 PROMPT_ARGUMENTS = {*MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL, "inputs_embeds", "token_type_ids"}
@@ -148,7 +148,7 @@ def stopping_criteria(model: Any, generation_config: Any, tokenizer: Any) -> Any
 
 
 def is_capturing_hook(hook: Callable[..., Any]) -> bool:
-    """transformers leaves such hooks on a model for good once hidden states or attentions were asked for."""
+    """Whether a hook is one that transformers leaves on a model once hidden states or attentions were asked for."""
     return getattr(hook, "__module__", None) == output_capturing.__name__
 
 
@@ -241,7 +241,7 @@ def run_cpu_layers_on_cpu(model: Any) -> None:
 
 
 def saves_only_adapter(model: nn.Module) -> bool:
-    """As a transformers model does after its own `add_adapter` or `load_adapter`."""
+    """Whether a model saves its adapter alone, as one does after its own `add_adapter` or `load_adapter`."""
     return bool(getattr(model, "_hf_peft_config_loaded", False))
 
 

@@ -1,6 +1,6 @@
 // Attention for a few tokens, straight from the cache's bytes, with a head's channels across the lanes.
 //
-// Keys are cut into segments at fixed places, which threads take separately. A token's result is therefore
+// Keys are cut into splits at fixed places, which threads take separately. A token's result is therefore
 // the same bits whether it is decoded alone or verified among other draft tokens.
 #pragma once
 
@@ -15,41 +15,41 @@ class FewTokenAttention {
  public:
   FewTokenAttention(const AttentionView& view, float* partials)
       : a_(view),
-        segments_(ceil_div(view.keys, kSegment)),
+        splits_(ceil_div(view.keys, kSplit)),
         stride_(view.cache.dim + kLanes),
         partials_(partials) {}
 
-  // A task is a KV head and a segment.
-  i64 tasks() const { return a_.op.kv_heads * segments_; }
+  // A task is a KV head and a split.
+  i64 tasks() const { return a_.op.kv_heads * splits_; }
   i64 partial_floats() const { return tasks() * a_.rows * stride_; }
 
   // A task fetches the later rows as it goes.
   void prefetch_first_rows(i64 task) const {
-    const i64 first = task % segments_ * kSegment, count = lesser(kKeysAhead, a_.keys - first);
-    const RowRing keys = a_.cache.key_rows(task / segments_).from(first);
+    const i64 first = task % splits_ * kSplit, count = lesser(kKeysAhead, a_.keys - first);
+    const RowRing keys = a_.cache.key_rows(task / splits_).from(first);
     for (i64 at = 0; at < count * keys.stride; at += 64) prefetch(keys.first, at);
   }
 
   void run(i64 task) const {
-    const i64 kv_head = task / segments_, segment = task % segments_;
+    const i64 kv_head = task / splits_, split = task % splits_;
     with_rows(a_.cache.format, [&](auto format) {
       for (i64 row = 0; row < a_.rows; row += kMostRows) {
         with_count<kMostRows>(a_.rows - row, [&](auto count) {
-          attend<decltype(format), decltype(count)::value>(kv_head, segment, row);
+          attend<decltype(format), decltype(count)::value>(kv_head, split, row);
         });
       }
     });
   }
 
-  // Joins the segments of one token's heads.
+  // Joins the splits of one token's heads.
   void collect(i64 token, float* out) const {
     const i64 dim = a_.cache.dim;
     for (i64 head = 0; head < a_.op.heads; ++head) {
       const i64 kv_head = head / a_.group, row = token * a_.group + head % a_.group;
       float top = kNoScore, total = 0, sums[kMaxHeadDim];
-      for (i64 s = 0; s < segments_; ++s) top = std::fmax(top, partial(kv_head, s, row)[dim]);
+      for (i64 s = 0; s < splits_; ++s) top = std::fmax(top, partial(kv_head, s, row)[dim]);
       for (i64 d = 0; d < dim; d += kLanes) store(sums + d, zeros());
-      for (i64 s = 0; s < segments_; ++s) {
+      for (i64 s = 0; s < splits_; ++s) {
         const float* part = partial(kv_head, s, row);
         const float weight = part[dim] == top ? 1 : std::exp(part[dim] - top);
         total += weight * part[dim + 1];
@@ -61,20 +61,20 @@ class FewTokenAttention {
   }
 
  private:
-  static constexpr i64 kSegment = 256, kKeysAhead = 4 * kLanes;
+  static constexpr i64 kSplit = 256, kKeysAhead = 4 * kLanes;
   static constexpr int kMostRows = kManyRegisters ? 4 : 3, kKeysAtOnce = kManyRegisters ? 4 : 2;
   static constexpr int kVectorsAtOnce = kManyRegisters ? 4 : 2;
-  using Weights = float[kSegment];
+  using Weights = float[kSplit];
 
   // [weighted sums of values][largest score][sum of weights]
-  float* partial(i64 kv_head, i64 segment, i64 row) const {
-    return partials_ + ((kv_head * a_.rows + row) * segments_ + segment) * stride_;
+  float* partial(i64 kv_head, i64 split, i64 row) const {
+    return partials_ + ((kv_head * a_.rows + row) * splits_ + split) * stride_;
   }
 
   template <class Rows, int kRows>
-  LB_NOINLINE void attend(i64 kv_head, i64 segment, i64 first_row) const {
+  LB_NOINLINE void attend(i64 kv_head, i64 split, i64 first_row) const {
     const CacheView& cache = a_.cache;
-    const i64 first = segment * kSegment, count = lesser(kSegment, a_.keys - first);
+    const i64 first = split * kSplit, count = lesser(kSplit, a_.keys - first);
     const RowRing keys = cache.key_rows(kv_head).from(first), values = cache.value_rows(kv_head).from(first);
     alignas(64) Weights weights[kRows], value_scales;
     for (i64 key = 0; key < count; key += kLanes) {
@@ -90,7 +90,7 @@ class FewTokenAttention {
     }
     float* out[kRows];
     for (int r = 0; r < kRows; ++r) {
-      out[r] = partial(kv_head, segment, first_row + r);
+      out[r] = partial(kv_head, split, first_row + r);
       soften(kv_head, first_row + r, first, count, weights[r], out[r] + cache.dim);
       if constexpr (Rows::kRowScale)
         for (i64 key = 0; key < count; key += kLanes)
@@ -198,7 +198,7 @@ class FewTokenAttention {
   }
 
   const AttentionView& a_;
-  i64 segments_, stride_;
+  i64 splits_, stride_;
   float* partials_;
 };
 

@@ -22,7 +22,7 @@ def name_for(device: _torch.device) -> str:
 
 
 def notes_for(device: _torch.device) -> list[str]:
-    """What keeps a device from its fastest paths."""
+    """Lists what keeps a device from its fastest paths."""
     notes = verification.failures(device)
     if device.type == "cpu" and not cpu.core():
         notes.append("the native core is missing or switched off")

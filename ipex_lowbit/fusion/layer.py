@@ -39,7 +39,7 @@ class NoPlan(NamedTuple):
 
 
 class FusedForward:
-    """A `Bound` on the layer calls it, with the layer as the first argument."""
+    """One layer's fused forward. A `Bound` on the layer calls it, with the layer as the first argument."""
 
     def __init__(self, kv_cache: str | None, keep_float32: bool, shared: SharedByLayers) -> None:
         self.shared = shared
@@ -69,7 +69,7 @@ class FusedForward:
         return plan
 
     def apply(self, layer: nn.Module, convert: Conversion, recurse: bool = True) -> nn.Module:
-        """The layer's `_apply`: a plan would keep the old tensors alive after a move."""
+        """Serves as the layer's `_apply`, and drops the plan, which would keep the old tensors alive after a move."""
         self._plan = None
         return type(layer)._apply(layer, convert, recurse)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 
 class Snapshot:
-    """It may be checked for every layer and token, so it keeps parallel lists and no loop runs in Python."""
+    """A snapshot may be checked for every layer and token, so it keeps parallel lists and no loop runs in Python."""
 
     def __init__(self, entries: Collection[tuple[Any, str]], attributes: Collection[tuple[Any, str]]) -> None:
         self._tables, self._keys = [table for table, _ in entries], [key for _, key in entries]

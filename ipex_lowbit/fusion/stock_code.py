@@ -1,4 +1,4 @@
-"""The code that a layer's stock forward would run, and that its fused block runs in place of."""
+"""The code that a layer's stock forward would run, and that its fused forward replaces."""
 
 import inspect
 from collections.abc import Callable
@@ -16,8 +16,8 @@ class StockCode:
     """Follows each forward to the methods and functions that it names, and notices when one of them is replaced."""
 
     def __init__(self, modules: list[nn.Module]) -> None:
-        self._attributes: dict[tuple[type, str], None] = {}  # Of classes.
-        self._entries: dict[tuple[int, str], dict[str, Any]] = {}  # The namespace for each (id of it, name).
+        self._attributes: dict[tuple[type, str], None] = {}  # Each class and the name of its attribute.
+        self._entries: dict[tuple[int, str], dict[str, Any]] = {}  # A namespace, by its id and a name in it.
         self.patches: dict[type, str] = {}  # For each class, the first thing in its reach that has been replaced.
         self.argument_names: set[str] = set()  # All that the code could take from its keyword arguments.
         for kind in dict.fromkeys(map(stock_class, modules)):
@@ -77,7 +77,7 @@ class StockCode:
 
 
 class KnownCode:
-    """One model's `StockCode`. Following it takes a millisecond, and most layers are of the same classes."""
+    """Caches one model's `StockCode`, which takes a millisecond to make and is the same for most layers."""
 
     def __init__(self) -> None:
         self._by_classes: dict[tuple[type, ...], StockCode] = {}

@@ -18,7 +18,7 @@ from .saving import record_contents
 
 
 def finish(model: nn.Module, config: LowBitConfig) -> None:
-    """Everything after the weights are packed. Running it again changes only what the config changed."""
+    """Does all that follows the packing of the weights. Running it again changes only what the config changed."""
     for module in filter(has_matrix, model.modules()):
         match_class(module)
     record_contents(model, config)

@@ -37,12 +37,12 @@ def _apply(model: nn.Module, convert: Any, recurse: bool = True) -> nn.Module:
 
 
 def _cast(dtype: torch.dtype, model: nn.Module) -> nn.Module:
-    """transformers refuses `half` and `float` on any quantized model. Packed bytes come to no harm by them."""
+    """transformers refuses `half` and `float` on any quantized model. A cast does packed bytes no harm."""
     return model.to(dtype)
 
 
 def _memory_footprint(model: nn.Module, return_buffers: bool = True) -> int:
-    """transformers multiplies each count by the size of its dtype, which a packed weight only reads as."""
+    """Counts the bytes that are held. transformers would count a packed weight as the floats that it reads as."""
     return sum(each.nbytes for each in (*model.parameters(), *(model.buffers() if return_buffers else ())))
 
 

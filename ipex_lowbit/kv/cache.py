@@ -37,7 +37,7 @@ class LowBitCache(DynamicCache):
 
 
 class DynamicNormalCache(LowBitCache):
-    """Unquantized, in `dtype`; by default in the model's float cache format."""
+    """An unquantized cache in `dtype`, or by default in the model's float cache format."""
 
     def __init__(self, config: Any = None, dtype: torch.dtype | None = None) -> None:
         names = {codec.dtype: name for name, codec in CODECS.items() if not codec.quantized}

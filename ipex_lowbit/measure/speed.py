@@ -93,7 +93,7 @@ class Limits:
 
 class Load(NamedTuple):
     seconds: float
-    peak_bytes: int  # MergedBuffer memory over the imports.
+    peak_bytes: int  # The peak of resident memory, less what the imports take.
     weight_bytes: int
     layer_weights: int  # The multiply-adds of one prompt token.
     backend: str

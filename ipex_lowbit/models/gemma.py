@@ -23,5 +23,5 @@ def gemma2(layer: Any) -> Block:
 
 @describes("Gemma3DecoderLayer", package="transformers")
 def gemma3(layer: Any) -> Block:
-    """It has a softcap setting, but never applies it."""
+    """Gemma 3's attention has a softcap setting, but never applies it."""
     return _gemma(layer, **qk_norms(layer.self_attn))

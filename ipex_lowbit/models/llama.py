@@ -7,7 +7,7 @@ from .registry import describes
 
 
 def _window(attn: Any) -> int | None:
-    """The config's, from which transformers makes the masks. The attention's own copy of it goes stale."""
+    """Reads the window from the config, from which transformers makes the masks. The attention's copy goes stale."""
     kinds = getattr(attn.config, "layer_types", None) if hasattr(attn, "sliding_window") else None
     return attn.config.sliding_window if kinds and kinds[attn.layer_idx] == "sliding_attention" else None
 

@@ -41,7 +41,7 @@ class Codec(ABC):
 
     @abstractmethod
     def row_size(self, head_dim: int) -> int:
-        """Elements of `dtype` in a row without outlier channels."""
+        """The number of elements of `dtype` in a row without outlier channels."""
 
     @abstractmethod
     def encode(self, states: Tensor, outliers: Tensor | None = None) -> Tensor:
@@ -74,7 +74,7 @@ class FloatCodec(Codec):
 
 
 def _bf16_away_from_zero(scales: Tensor) -> Tensor:
-    """A scale rounded this way clips nothing."""
+    """Rounds scales so that no value is clipped by them."""
     rounded = ((scales.view(torch.int32) + 0xFFFF) & -0x10000).view(torch.float32)
     return torch.where(scales.isnan(), scales, rounded)
 
@@ -144,7 +144,7 @@ class Int8Codec(QuantizedCodec):
 
 
 class Fp8Codec(QuantizedCodec):
-    """E4M3, read as 1/256 of its value, as in the weight format."""
+    """An E4M3 code is read as 1/256 of its value, as in the weight format."""
 
     name = "fp8_e4m3"
 
@@ -201,7 +201,7 @@ def get_codec(name: object) -> Codec:
 
 
 def default_codec(dtype: torch.dtype, keep_float32: bool = False) -> Codec:
-    """Sixteen bits of the kind that suits activations of `dtype`."""
+    """Picks the 16-bit format that suits activations of `dtype`."""
     if dtype == torch.bfloat16:
         return CODECS["bf16"]
     return CODECS["fp32" if keep_float32 and dtype != torch.float16 else "fp16"]

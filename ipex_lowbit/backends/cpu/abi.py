@@ -1,4 +1,4 @@
-"""Addresses on their way to native code, and statuses on their way back."""
+"""Checks each address that goes to native code, and turns the statuses that come back into exceptions."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -30,7 +30,7 @@ def alias(tensor: Tensor) -> Tensor:
 
 
 def address(tensor: Tensor) -> int:
-    """Of a tensor whose elements lie in host memory just as they read."""
+    """Returns where a tensor starts, provided that its elements lie in host memory just as they read."""
     try:
         where = tensor.data_ptr() if type(tensor) in PLAIN and tensor.is_cpu and not tensor.is_neg() else 0
     except RuntimeError:  # Under vmap a tensor has no storage.

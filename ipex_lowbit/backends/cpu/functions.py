@@ -45,7 +45,7 @@ class Core:
         self.step, self.linear, self.quantize, self.gather, self.read_rate, self.multiply_rate = map(bind, _SIGNATURES)
 
     def multiply(self, matrix: header.Linear, rows: int, x: Tensor) -> Tensor:
-        """Contiguous [..., cols] activations times a matrix of `rows`."""
+        """Multiplies contiguous [..., cols] activations by a matrix of `rows`."""
         y = x.new_empty(*x.shape[:-1], rows)
         if count := y.numel():
             threads, dtype = torch.get_num_threads(), header.DTYPES[x.dtype]

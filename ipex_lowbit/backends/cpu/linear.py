@@ -35,7 +35,7 @@ def linear(module: Any, x: Tensor) -> Tensor:
     try:
         if x.shape[-1] == shape[1]:
             return _core().multiply(_struct(module, shape), shape[0], x)
-    except Unsupported:  # An odd bias, say: torch either copes or names the problem.
+    except Unsupported:  # torch either copes with an odd operand or names the problem.
         pass
     return reference.project((module,), x)
 

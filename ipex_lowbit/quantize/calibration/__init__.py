@@ -34,7 +34,7 @@ class Calibration:
         return matrix if factors is None else matrix.float() * factors.to(matrix.device), self.importance.get(module)
 
     def apply(self) -> None:
-        """Once the modules are packed."""
+        """Writes the w8a8 scales into the modules, which must be packed by now."""
         for module, name, value in self.buffers:
             getattr(module, name).copy_(value)
 

@@ -100,7 +100,8 @@ WRONG_OUTPUTS = {
     "cross attention": lambda f: f["attention.cross"] and not f["source.data"],
     "no cache": lambda f: not f["state.keys"],
     "in a ring": lambda f: f["state.window"] and f["sequence.past"] - f["state.origin"] > f["state.capacity"],
-    "segments of keys": lambda f: f["sequence.past"] > 256,
+    "reads as streams": lambda f: f["width"] >= 96,
+    "splits of keys": lambda f: f["sequence.past"] > 256,
     **{f"{dtype} states": lambda f, n=header.DTYPES[dtype]: f["input.dtype"] == n for dtype in DTYPES[1:]},
     **{
         f"{name} weights": lambda f, n=number: f["mlp.down.format"] == n

@@ -160,7 +160,7 @@ def test_launches_and_syncs(kv_cache, simulator, with_triton):
         *((each["launches"], each["syncs"]) for each in (ours, theirs)),
     )
     assert ours[ONEDNN] == 4 * layers + 1 and ours["_rotate_and_write"] == layers and ours["_lookup"] == 1
-    assert ours["_attend_segment"] == layers * (kv_cache == "sym_int8")
+    assert ours["_attend_split"] == layers * (kv_cache == "sym_int8")
     assert ours["launches"] <= theirs["launches"] / 2 and ours["syncs"] <= theirs["syncs"]
 
 

@@ -75,9 +75,10 @@ CASES = (
     Case("cross attention", cross=True, mask="bool", batch=2),
     Case("no cache and no causal mask", cache=None, calls=(21,)),
     Case("no cache and no causal mask", cache=None, calls=(3,)),
-    Case("several tiles and segments of keys", calls=(257, 1), heads=1, kv_heads=1, head_dim=16, gate=None),
+    Case("several tiles and splits of keys", calls=(257, 1), heads=1, kv_heads=1, head_dim=16, gate=None),
     *(Case(f"{each} states", dtype=each, rotary_dim=20, mask="additive") for each in (torch.float16, torch.bfloat16)),
     *(case for name in CODECS for case in _cache_cases(name)),
+    Case("an MLP that one token reads as streams", (1,), width=100, heads=5, kv_heads=5, format="sym_int4"),
     *(_short(f"{name} weights", format=name, heads=2) for name in FORMATS),
 )
 
@@ -90,7 +91,7 @@ class _Linear(nn.Linear):
 
 
 def linears_of(case: Case, samples: Samples, *shapes: tuple[int, int]) -> list[nn.Module]:
-    """They register no parameters, since `init_empty_weights` on any thread would move those to the meta device.
+    """Makes linears that register no parameters, which `init_empty_weights` on any thread would move to "meta".
 
     A packed case's matrices all have one shape, and share their codes to save time.
     """

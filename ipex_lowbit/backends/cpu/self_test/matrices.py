@@ -13,7 +13,7 @@ from .samples import UNROUNDED, Matrix, Samples, require_close, require_done, un
 _SHAPE = _ROWS, _COLS = 72, 72
 # Each height of a tile is a kernel of its own, and from 24 tokens on the weights are decoded in advance.
 _TOKENS = (1, 2, 3, 4, 5, 6, 25)
-_SUM_ERROR = 2e-6  # Of a float32 sum, against the sum of its terms' sizes.
+_SUM_ERROR = 2e-6  # The error of a float32 sum, against the sum of its terms' sizes.
 # Candidates of the scale search that tie leave errors up to 8% apart, once the scale is rounded to fp16.
 _TIE = 0.1
 

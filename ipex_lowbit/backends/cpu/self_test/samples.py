@@ -38,7 +38,7 @@ def unwritten(*shape: int, dtype: torch.dtype) -> Tensor:
 
 class Matrix(NamedTuple):
     packed: Tensor
-    values: Tensor  # In float64.
+    values: Tensor  # The weights, in float64.
     multiplied: Tensor  # The values as the matmul reads them.
 
 
@@ -55,7 +55,7 @@ class Samples:
         return torch.randint(low, high + 1, shape, generator=self._generator)
 
     def weights(self, rows: int, cols: int) -> Tensor:
-        """A product with them is about as large as its input."""
+        """Makes a matrix whose products are about as large as its inputs."""
         return self.uniform(-2 * cols**-0.5, 2 * cols**-0.5, rows, cols)
 
     def matrix(self, format: Format, rows: int, cols: int) -> Matrix:

@@ -1,4 +1,4 @@
-"""Reading and writing the cache rows of state/codecs.py. Small floats go by their bits, which every device can do."""
+"""Reading and writing the cache rows of state/codecs.py. Small floats are converted by integer operations."""
 
 from typing import Any
 
@@ -56,7 +56,7 @@ def _signs(i: tl.tensor, j: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def hadamard(x: tl.tensor, DIM: tl.constexpr, SPAN: tl.constexpr) -> tl.tensor:
-    """Within each 16 channels, then across the sixteens of each run."""
+    """Rotates within each 16 channels, and then across the groups of 16 in each run."""
     RUN: tl.constexpr = (DIM & -DIM) // 16
     lane, part = tl.arange(0, 16), tl.arange(0, SPAN // 16)
     x = tl.sum(tl.reshape(x, (SPAN // 16, 1, 16)) * _signs(lane[:, None], lane[None, :])[None, :, :], 2)
@@ -79,13 +79,13 @@ def take_outliers(
 
 @triton.jit
 def _rounded(x: tl.tensor, step: tl.tensor) -> tl.tensor:
-    """To the nearest multiple of a power of two: adding a number whose last bit is worth one step does it."""
+    """Rounds to a multiple of `step`, a power of two, by adding a number whose last bit is worth one step."""
     return (x + step * 12582912.0) - step * 12582912.0
 
 
 @triton.jit
 def _write_scales(at: tl.tensor, scales: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """As bf16, rounded away from zero. Returns their inverses."""
+    """Stores scales as bf16, rounded away from zero, and returns their inverses."""
     bits = (scales.to(tl.int32, bitcast=True) + 0xFFFF) & -0x10000
     _store_upper_half(at, bits, scales, mask)
     stored = bits.to(tl.float32, bitcast=True)
@@ -126,7 +126,7 @@ def write_row(row: tl.tensor, x: tl.tensor, CODEC: tl.constexpr, DIM: tl.constex
 
 @triton.jit
 def read_rows(rows: tl.tensor, CODEC: tl.constexpr, DIM: tl.constexpr, SPAN: tl.constexpr) -> tl.tensor:
-    """[rows, SPAN] in the stored basis; zero past DIM."""
+    """Reads [rows, SPAN] numbers in the stored basis, with zeros past DIM."""
     inside = (tl.arange(0, SPAN) < DIM)[None, :]
     d, rows = tl.where(inside, tl.arange(0, SPAN)[None, :], 0), rows[:, None]
     if CODEC == FP32:

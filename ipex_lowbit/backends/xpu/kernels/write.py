@@ -59,7 +59,7 @@ def _rotate_and_write(
 
 
 def _by_token(heads: Tensor) -> Tensor:
-    """[tokens, all channels]: a view, for a slice of a merged projection."""
+    """Returns the heads as [tokens, all channels], without copying a slice of a merged projection."""
     rows = heads.flatten(2).flatten(0, 1)
     return rows if rows.stride(1) == 1 else rows.contiguous()
 
