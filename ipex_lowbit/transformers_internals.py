@@ -87,12 +87,12 @@ def replaced_loop_method(model: Any) -> str | None:
     return None
 
 
-def methods_that_overlook(loop: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
+def stock_preparation_for(loop: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
     """Methods for a model, under which `generate(custom_generate=loop)` prepares all that it does for a stock loop."""
-    return {name: partial(_overlooking, name, place, loop) for name, place in _CUSTOM_LOOP_READERS.items()}
+    return {name: partial(_call_without_loop, name, place, loop) for name, place in _CUSTOM_LOOP_READERS.items()}
 
 
-def _overlooking(name: str, place: int, loop: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+def _call_without_loop(name: str, place: int, loop: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     if len(args) > place and args[place] is loop:
         args = (*args[:place], None, *args[place + 1 :])
     return getattr(type(model), name)(model, *args, **kwargs)
@@ -130,13 +130,13 @@ def prompt_lookup(model: Any, generation_config: Any, ids: Tensor, processors: A
     return model._get_candidate_generator(generation_config, ids, ids, processors, arguments)
 
 
-def settled_config(model: Any, generation_config: Any, options: dict[str, Any]) -> Any:
-    """A generation config of its own, with the model's defaults, those options and the special tokens in it."""
-    config, _ = model._prepare_generation_config(generation_config, **options)
+def settled_config(model: Any, generation_config: Any, options: dict[str, Any]) -> tuple[Any, set[str]]:
+    """A new generation config with the model's defaults, the options and the special tokens; and unknown options."""
+    config, unknown = model._prepare_generation_config(generation_config, **options)
     if config.eos_token_id is None:
         config.eos_token_id = getattr(model.config, "eos_token_id", None)
     model._prepare_special_tokens(config, True, device=model.device)
-    return config
+    return config, set(unknown)
 
 
 def logits_processors(model: Any, generation_config: Any, prompt: Tensor) -> Any:

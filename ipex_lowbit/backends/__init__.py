@@ -9,6 +9,7 @@ from ..formats import Format
 from ..formats.matrix import Operand
 from ..spec import Stack
 from . import cpu, verification, xpu
+from .step import check_ids
 from .torch import linear as reference
 from .torch.runner import TorchRunner
 
@@ -49,11 +50,7 @@ def embedding(operand: Operand, ids: Tensor) -> Tensor:
     _check_device(operand, ids)
     if ids.is_cpu and ids.numel():
         ids = ids.clone()  # Checked ids must not change before they are used.
-        low, high = (ids.item(),) * 2 if ids.numel() == 1 else map(int, ids.aminmax())
-        if low < 0 or high >= operand.num_embeddings:
-            raise IndexError(
-                f"Token id {low if low < 0 else high} is outside the vocabulary of {operand.num_embeddings}."
-            )
+        check_ids([int(ids)] if ids.numel() == 1 else list(map(int, ids.aminmax())), operand.num_embeddings)
     if cpu.serves(ids, operand.dtype):
         return cpu.embedding(operand, ids)
     return xpu.embedding(operand, ids) if xpu.serves(ids.device) else reference.embedding(operand, ids)

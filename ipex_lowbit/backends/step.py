@@ -6,7 +6,7 @@ lengths. Dtypes and strides are as the caller had them.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -15,11 +15,7 @@ from ..state import KVState
 
 @dataclass(slots=True, eq=False)
 class Segment:
-    """One sequence's share of a step.
-
-    A segment may serve many steps. A back end reads the buffers of `states` and `rotaries` anew only when it finds
-    another tuple there, so whoever moves a buffer also assigns a new tuple.
-    """
+    """One sequence's share of a step."""
 
     tokens: int
     states: tuple[KVState, ...] = ()  # One for each attention sublayer. Without them nothing is remembered.
@@ -30,7 +26,6 @@ class Segment:
     mask: Tensor | None = None
     cross_mask: Tensor | None = None
     source_tokens: int = 0  # How many rows of the step's source are this sequence's.
-    native: Any = None  # What the native core has been told of this segment.
 
 
 class Step(NamedTuple):
@@ -40,3 +35,8 @@ class Step(NamedTuple):
     logit_tokens: Sequence[int] = ()  # The tokens whose logits are wanted, counted through the step.
     source: Tensor | None = None  # [source tokens, source width], for cross attention.
     mlp_row_scale: Tensor | None = None  # [tokens], which multiplies the output of each MLP.
+
+
+def check_ids(ids: Sequence[int], vocabulary: int) -> None:
+    if (low := min(ids)) < 0 or max(ids) >= vocabulary:
+        raise IndexError(f"Token id {low if low < 0 else max(ids)} is outside the vocabulary of {vocabulary}.")

@@ -24,7 +24,7 @@ class Sequence:
     def __init__(self, states: Iterable[KVState], visible: Tensor | None = None, position: int = 0) -> None:
         self.segment = Segment(0, tuple(states), visible=visible)
         self.position = position  # The next token's, for RoPE.
-        self.reach = 0  # Angles that depend on the text's length are those of a text that reaches this position.
+        self.furthest_position = 0  # Angles that depend on the text's length are made for a text this long.
         self._room = self._angles_left = 0
 
     @property
@@ -35,7 +35,6 @@ class Sequence:
         states = self.segment.states
         for state in states:
             state.reserve(tokens)
-        self.segment.states = (*states,)
         self._room = min(state.room for state in states)
 
     def crop(self, tokens: int) -> None:
@@ -53,7 +52,7 @@ class Sequence:
         """Gives back the room in a sliding window that only a long prompt needed."""
         for state in self.segment.states:
             state.trim()
-        self.segment.states, self._room = (*self.segment.states,), 0
+        self._room = 0
 
 
 class Feed(NamedTuple):
@@ -121,7 +120,7 @@ class Engine:
         if self.angles_vary:
             if separate:
                 self.angles([0])
-            ahead, sequence._angles_left = [sequence.reach], tokens
+            ahead, sequence._angles_left = [sequence.furthest_position], tokens
         else:
             ahead = list(range(following, following + _ANGLES_AHEAD))
             sequence._angles_left = tokens + len(ahead)

@@ -30,7 +30,7 @@ def _exponentials_come_from_uniforms() -> bool:
 
 
 def _at_least_the_best(row: np.ndarray, k: int) -> np.ndarray:
-    """The k best tokens that are not barred, and a few more. Those that a division could round to a tie are among them.
+    """The k best tokens that are not banned, and a few more. Those that a division could round to a tie are among them.
 
     The row is folded into columns. The kth largest of the columns' maxima cannot exceed the row's kth largest.
     """
@@ -38,7 +38,7 @@ def _at_least_the_best(row: np.ndarray, k: int) -> np.ndarray:
     whole = len(row) - len(row) % width
     maxima = np.sort(np.concatenate([row[:whole].reshape(-1, width).max(0), row[whole:]]))
     if not -np.inf < maxima[-1] < np.inf:
-        raise RuntimeError("No token can be drawn: the scores hold a NaN or an infinity, or bar every token.")
+        raise RuntimeError("No token can be drawn: the scores hold a NaN or an infinity, or ban every token.")
     bound = float(maxima[-k])
     return np.flatnonzero(row > (bound - 1e-6 * abs(bound) - 1e-30 if bound > -1e38 else -np.inf))
 
@@ -52,7 +52,7 @@ def _softmax(scores: np.ndarray) -> np.ndarray:
 class Sampler:
     """Its fields apply in order. With the same random state it draws the tokens that `torch.multinomial` would."""
 
-    barred: Sequence[int] = ()  # These tokens cannot be chosen while the text is shorter than `min_length`.
+    banned: Sequence[int] = ()  # These tokens cannot be chosen while the text is shorter than `min_length`.
     min_length: int = 0
     processors: Sequence[Processor] = ()
     # The next four go together, and run on the host. They sort only the k best tokens, and those that tie with the kth.
@@ -67,12 +67,12 @@ class Sampler:
         """Whether it would choose the tokens with the largest logits, for a text of that length."""
         if self.draws or self.processors:
             return False
-        return length >= self.min_length or not any(map(best.__contains__, self.barred))
+        return length >= self.min_length or not any(map(best.__contains__, self.banned))
 
     def scores(self, history: TokenHistory, logits: Tensor) -> Tensor:
         """Applies all that comes before the temperature. The logits may be changed in place."""
         if history.length < self.min_length:
-            (logits.numpy() if _is_host_float32(logits) else logits)[:, self.barred] = -np.inf
+            (logits.numpy() if _is_host_float32(logits) else logits)[:, self.banned] = -np.inf
         if self.processors:
             ids = history.tensor()
             for processor in self.processors:

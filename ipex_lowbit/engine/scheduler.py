@@ -35,7 +35,7 @@ class _Running:
     def start(self, states: list[KVState], most: int) -> None:
         """The chunks are equal, and depend on no other request. So neither do the bits of the logits."""
         self.sequence, text = Sequence(states), self.request.prompt + self.request.tokens
-        self.sequence.reach, count = len(text) - 1, -(-len(text) // most)
+        self.sequence.furthest_position, count = len(text) - 1, -(-len(text) // most)
         self.chunks = deque(text[len(text) * n // count : len(text) * (n + 1) // count] for n in range(count))
 
 

@@ -41,12 +41,13 @@ class LayerCall:
         self.row_scale: Tensor | None = None
         self.own_views = [view for view in views if not view.holds_image]
         for kind in (self.own_views, [view for view in views if view.holds_image]):
-            if len(kind) > 1 and len({(view.cumulative_length, view.in_view, *view.padding) for view in kind}) > 1:
+            if len(kind) > 1 and len({(view.cumulative_length, view.in_view, *view.unstored) for view in kind}) > 1:
                 raise Unsupported("its attentions have different pasts")
 
     def set_rotary(self, cos: Tensor, sin: Tensor) -> None:
+        rotaries, stride = ((cos.flatten(0, 1), sin.flatten(0, 1)),), self.tokens if len(cos) > 1 else 0
         for row, segment in enumerate(self.segments):
-            segment.rotaries = ((_row(cos, row), _row(sin, row)),)
+            segment.rotaries, segment.rotary_row = rotaries, row * stride
 
     def set_mask(self, mask: Any, op: Attention) -> int:
         """Takes self attention's explicit mask, if there is one. Returns the number of keys."""
@@ -68,9 +69,9 @@ class LayerCall:
             raise Unsupported("the attention mask does not match the queries and keys")
         self.skipped = padding.leading if view is None else view.skippable(padding.leading, self.tokens)
         for row, (segment, skip) in enumerate(zip(self.segments, self.skipped, strict=True)):
-            segment.tokens, segment.rotary_row = self.tokens - skip, skip
+            segment.tokens, segment.rotary_row = self.tokens - skip, segment.rotary_row + skip
             segment.visible = padding.stored_visible(
-                row, skip + (0 if view is None else view.padding[row]), self.x.device
+                row, skip + (0 if view is None else view.unstored[row]), self.x.device
             )
 
     def set_cross_inputs(self, arguments: dict[str, Any], op: Attention) -> None:
@@ -98,9 +99,9 @@ class LayerCall:
 
     def step(self) -> Step | None:
         """Reserves room in the cache. There is no step if all of the call is padding."""
-        for row, segment in enumerate(self.segments) if self.views else ():
-            segment.states = tuple(view.states[row] for view in self.views)
-            for view, state in zip(self.views, segment.states, strict=True):
+        for view in self.views:
+            for segment, state in zip(self.segments, view.states, strict=True):
+                segment.states += (state,)
                 state.reserve(segment.source_tokens if view.holds_image else segment.tokens)
         if not any(self.skipped):
             return Step(self.segments, self.x.flatten(0, 1), source=self.source, mlp_row_scale=self.row_scale)

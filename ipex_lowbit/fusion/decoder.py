@@ -21,6 +21,8 @@ def _mask_is_private(decoder: Any, layers: list[nn.Module]) -> bool:
         is_wrapped = "_old_forward" in vars(layer) or layer._forward_pre_hooks_with_kwargs
         if is_wrapped or layer._forward_hooks_with_kwargs or not fused_forward(layer):
             return False
+        if not type(layer).__module__.startswith("transformers."):  # Other code may add rules of its own to no mask.
+            return False
     first = fused_forward(layers[0]) if layers else None
     if first is None or "forward" in vars(decoder) or not internals.has_stock_masks(decoder.config):
         return False

@@ -16,7 +16,7 @@ from ..nn.casts import Conversion
 from ..state.codecs import CODECS, default_codec
 from ..torch_internals import GLOBAL_HOOKS, tree_leaves
 from .guards import Guards
-from .masks import implicit_mask_of
+from .masks import cache_indices, implicit_mask_of
 from .plan import Plan, cache_in
 from .proof import Proofs
 from .stock_code import KnownCode
@@ -116,7 +116,7 @@ class FusedForward:
         """A layer that takes its stock forward, such as one with an adapter, still gets the cache format asked for."""
         codec = self.codecs.get(getattr(x, "dtype", torch.int8))
         if codec and codec.quantized:
-            for index in {getattr(part, "layer_idx", None) for part in layer.children()} - {None}:
+            for index in cache_indices(layer):
                 replace_empty_layer(cache, index, codec)
 
     def _note_fallback(self, layer: nn.Module, reason: str) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from .. import transformers_internals as internals
 
 
-class Padding:
+class PaddingMask:
     """What a [batch, columns] attention mask hides, worked out once on the host."""
 
     def __init__(self, mask: Tensor | None, batch: int) -> None:
@@ -37,9 +37,9 @@ class ImplicitMask:
 
     def __init__(self, config: Any, windows: dict[nn.Module, int | None], mask: Tensor | None, batch: int) -> None:
         self.config, self.windows, self.given = config, windows, mask
-        self.padding = Padding(mask, batch)
+        self.padding = PaddingMask(mask, batch)
         self.last_output: Tensor | None = None
-        self._built: dict[bool, Any] = {}
+        self._built: dict[tuple[bool, int], Any] = {}
 
     @functools.cached_property
     def may_overwrite(self) -> bool:
@@ -56,13 +56,18 @@ class ImplicitMask:
 
     def build(self, layer: nn.Module, x: Tensor, cache: Any) -> Any:
         """The stock mask for a layer that has not yet written to the cache."""
+        index = next(iter(cache_indices(layer)), list(self.windows).index(layer))
         sliding = self.windows[layer] is not None
-        if sliding not in self._built:
-            index = getattr(getattr(layer, "self_attn", None), "layer_idx", None)
-            if index is None:  # A layer of cross attention, which ignores this mask.
-                return None
-            self._built[sliding] = internals.stock_mask(self.config, x, self.given, cache, index, sliding)
-        return self._built[sliding]
+        key = sliding, 0 if cache is None else int(cache.get_seq_length(index))
+        if key not in self._built:
+            self._built[key] = internals.stock_mask(self.config, x, self.given, cache, index, sliding)
+        return self._built[key]
+
+
+def cache_indices(layer: nn.Module) -> list[int]:
+    """The places in the cache that a layer's stock forward writes to."""
+    indices = (getattr(part, "layer_idx", None) for part in layer.children())
+    return [index for index in indices if index is not None]
 
 
 def implicit_mask_of(mask: Any) -> ImplicitMask | None:

@@ -113,6 +113,8 @@ class ModelPlan:
         for number, plan in enumerate(self.plans):
             if [(each.op.layer_idx, each.op.causal) for each in plan.attentions] != [(number, True)]:
                 raise Unsupported(f"its layer {number} does not have one causal attention at that place in the cache")
+            if not plan.window_is_in_mask and plan.own[0].window != self.description.layers[number][1]:
+                raise Unsupported(f"its layer {number} has another window than its mask")
 
     def obstacle(self, model: nn.Module) -> str | None:
         """Names what the engine would skip in the next step, given that the plan is current."""
@@ -144,7 +146,7 @@ class ModelPlan:
         for view in views:
             if view.cumulative_length != views[0].cumulative_length:
                 raise mismatched_lengths(views[0].cumulative_length, view.cumulative_length)
-            if view.padding != views[0].padding:
+            if view.unstored != views[0].unstored:
                 raise Unsupported("only some layers of the cache have stored its padding")
         return views
 

@@ -12,7 +12,7 @@ from ..backends.xpu import require_device
 from ..fusion.guards import ENGINE_SLOT
 from ..nn.bound import Bound, bound_function
 from ..quantize.config import LowBitConfig
-from ..transformers_internals import methods_that_overlook
+from ..transformers_internals import stock_preparation_for
 from .generation import decode, generate, generate_batch
 from .resizing import resize_token_embeddings
 from .saving import save
@@ -58,7 +58,7 @@ def _methods(model: nn.Module) -> dict[str, Callable[..., Any]]:
         }
     if isinstance(model, GenerationMixin):
         methods |= {"generate": generate, "generate_batch": generate_batch, "_apply": _apply}
-        methods |= methods_that_overlook(decode)
+        methods |= stock_preparation_for(decode)
     return methods
 
 

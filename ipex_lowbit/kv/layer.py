@@ -21,7 +21,7 @@ _KEYS, _VALUES = 0, 1
 class KVLayer(DynamicLayer):
     """Behaves as transformers' dynamic and sliding layers do. `keys` and `values` decode on demand.
 
-    The rectangle has `cumulative_length` columns. The first `padding[i]` columns of row i are stored nowhere and read
+    The rectangle has `cumulative_length` columns. The first `unstored[i]` columns of row i are stored nowhere and read
     as zeros, and the rest are the tokens of `states[i]`.
     """
 
@@ -43,10 +43,10 @@ class KVLayer(DynamicLayer):
         self.outliers: Tensor | None = None
         self._start_rows([])
 
-    def _start_rows(self, states: list[KVState], padding: list[int] | None = None) -> None:
-        self.states, self.padding = states, padding or [0] * len(states)
+    def _start_rows(self, states: list[KVState], unstored: list[int] | None = None) -> None:
+        self.states, self.unstored = states, unstored or [0] * len(states)
         self._unmatched: list[Tensor] | None = None  # Assigned keys and values, while their shapes differ.
-        self._shared: tuple[Any, list[Tensor]] | None = None  # See `_shared_rows`.
+        self._rectangle: tuple[Any, list[Tensor]] | None = None  # The last result of `_rectangle_rows`, with its key.
 
     def _new_states(self) -> list[KVState]:
         assert self.codec is not None and self.geometry is not None
@@ -60,12 +60,21 @@ class KVLayer(DynamicLayer):
     def forget_tokens(self) -> None:
         self._start_rows(self._new_states())
 
+    def _with_states(self, copy_state: Callable[[KVState], KVState]) -> "KVLayer":
+        twin: Any = object.__new__(type(self))
+        vars(twin).update(vars(self), states=list(map(copy_state, self.states)), _rectangle=None)
+        return twin
+
+    def __copy__(self) -> "KVLayer":
+        """A shallow copy of a stock layer goes its own way, since that never writes in place. So must ours."""
+        return self._with_states(KVState.clone)
+
     def __repr__(self) -> str:
         return f"KVLayer({self.codec.name if self.codec else 'empty'}, {self.cumulative_length} tokens)"
 
     @property
     def cumulative_length(self) -> int:
-        return self.padding[0] + self.states[0].length if self.states else 0
+        return self.unstored[0] + self.states[0].length if self.states else 0
 
     @cumulative_length.setter
     def cumulative_length(self, length: int) -> None:
@@ -95,7 +104,7 @@ class KVLayer(DynamicLayer):
     def in_view(self) -> int:
         """How many columns a new token can attend to."""
         origin = self.states[0].origin if self.states else 0
-        held = self.cumulative_length - (origin and self.padding[0] + origin)
+        held = self.cumulative_length - (origin and self.unstored[0] + origin)
         return held if self._window is None else min(held, self._window - 1)
 
     def prepare(self, geometry: Geometry, dtype: torch.dtype, find_outliers: Callable[[], Tensor | None]) -> None:
@@ -108,7 +117,7 @@ class KVLayer(DynamicLayer):
             raise ValueError(
                 f"The cache holds keys of {held}, but this call has {given}: it belongs to another model or batch."
             )
-        self.dtype = dtype
+        self.dtype, self._rectangle = dtype, None
         if self.cumulative_length:
             return
         self.codec = self.codec or default_codec(dtype)
@@ -125,13 +134,13 @@ class KVLayer(DynamicLayer):
             for state, leading in zip(self.states, leading_padding, strict=True)
         ]
 
-    def add_padding(self, columns: Sequence[int]) -> None:
-        self.padding = [held + new for held, new in zip(self.padding, columns, strict=True)]
+    def skip_columns(self, columns: Sequence[int]) -> None:
+        self.unstored = [held + new for held, new in zip(self.unstored, columns, strict=True)]
 
     def commit(self, tokens: int, skipped: Sequence[int] = ()) -> None:
         """Counts `tokens` new columns, once all but the `skipped` ones are written to the states."""
         if any(skipped):
-            self.add_padding(skipped)
+            self.skip_columns(skipped)
         for state, skip in zip(self.states, skipped or [0] * len(self.states), strict=True):
             state.length += tokens - skip
             state.trim()
@@ -146,8 +155,8 @@ class KVLayer(DynamicLayer):
     def _gather(self, first: int, end: int) -> list[Tensor]:
         """The encoded keys and values of those columns, as [batch, heads, columns, row]."""
         rows = [
-            state.rows(max(first - padding, 0), max(end - padding, 0))
-            for state, padding in zip(self.states, self.padding, strict=True)
+            state.rows(max(first - unstored, 0), max(end - unstored, 0))
+            for state, unstored in zip(self.states, self.unstored, strict=True)
         ]
         if len(rows) == 1 and rows[0][_KEYS].shape[1] == end - first:
             return [each[None] for each in rows[0]]
@@ -162,8 +171,8 @@ class KVLayer(DynamicLayer):
         """The first column of `keys` and `values`."""
         if not self._records_past:
             return self.cumulative_length - self.in_view
-        rows = zip(self.states, self.padding, strict=True)
-        return max((padding + state.oldest for state, padding in rows if state.oldest), default=0)
+        rows = zip(self.states, self.unstored, strict=True)
+        return max((unstored + state.oldest for state, unstored in rows if state.oldest), default=0)
 
     def encoded(self) -> list[Tensor]:
         """The rows that hold `keys` and `values`."""
@@ -171,22 +180,22 @@ class KVLayer(DynamicLayer):
 
     def _move_into(self, rows: list[Tensor], first: int) -> None:
         """Has the states go on inside `rows`, which hold the columns from `first` on."""
-        for row, (state, padding) in enumerate(zip(self.states, self.padding, strict=True)):
-            state.take_over(tuple(each[row, :, max(padding - first, 0) :] for each in rows), max(first - padding, 0))
+        for row, (state, unstored) in enumerate(zip(self.states, self.unstored, strict=True)):
+            state.take_over(tuple(each[row, :, max(unstored - first, 0) :] for each in rows), max(first - unstored, 0))
 
-    def _shared_rows(self) -> list[Tensor]:
+    def _rectangle_rows(self) -> list[Tensor]:
         """The same as `encoded`, in memory that the states use themselves, so that an edit in place reaches them."""
         first, end = self._first_held(), self.cumulative_length
         only = self.states[0]
-        if len(self.states) == 1 and self.padding[0] <= first and len(only.runs(only.oldest, only.length)) == 1:
+        if len(self.states) == 1 and self.unstored[0] <= first and len(only.runs(only.oldest, only.length)) == 1:
             return self.encoded()
-        if self._shared is not None:
-            (columns, buffers), rows = self._shared
+        if self._rectangle is not None:
+            (columns, buffers), rows = self._rectangle
             if columns == (first, end) and all(map(is_, buffers, (state.buffers for state in self.states))):
                 return rows
         with torch.inference_mode(False):
             self._move_into(rows := [each.clone() for each in self.encoded()], first)
-        self._shared = ((first, end), [state.buffers for state in self.states]), rows
+        self._rectangle = ((first, end), [state.buffers for state in self.states]), rows
         return rows
 
     def _decode(self, rows: Sequence[Tensor], which: int) -> Tensor:
@@ -196,12 +205,11 @@ class KVLayer(DynamicLayer):
 
     def _read(self, which: int) -> Tensor:
         gives_views = self.codec is not None and self.codec.dtype == self.dtype and not self._unmatched
-        return self._decode(self._shared_rows() if gives_views else self.encoded(), which)
+        return self._decode(self._rectangle_rows() if gives_views else self.encoded(), which)
 
     def _snapshot_of_keys(self) -> Callable[[], Tensor]:
         """A function that decodes the keys that are held now, even if more have been added by then."""
-        twin = copy.copy(self)
-        twin.states = [copy.copy(state) for state in self.states]
+        twin = self._with_states(copy.copy)
         return lambda: twin._decode(twin.encoded(), _KEYS)
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
@@ -301,7 +309,7 @@ class KVLayer(DynamicLayer):
             raise RuntimeError(
                 "A sliding layer no longer holds the tokens to go back to: call activate_past_recording() first."
             )
-        self.add_padding([count - columns for count in counts])
+        self.skip_columns([count - columns for count in counts])
         for state, count in zip(self.states, counts, strict=True):
             state.crop(count)
             state.trim()
@@ -316,7 +324,7 @@ class KVLayer(DynamicLayer):
             self.states[row] if first_use[row] == place else self.states[row].clone()
             for place, row in enumerate(chosen)
         ]
-        self._start_rows(states, [self.padding[row] for row in chosen])
+        self._start_rows(states, [self.unstored[row] for row in chosen])
         self.geometry = (len(chosen), *self.geometry[1:])
 
     def reorder_cache(self, beam_idx: Tensor) -> None:

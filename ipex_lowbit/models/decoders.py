@@ -29,7 +29,7 @@ _WINDOWS: dict[str, Callable[[Any, int], int | None]] = {
     **dict.fromkeys(("Qwen2Model", "Qwen3Model", "Gemma2Model", "Gemma3TextModel"), _window_by_layer_type),
 }
 _TEXT_MODELS = ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma2", "Gemma3", "Phi", "Phi3")
-# For each language model, the name of its decoder. The ones that see do so in the prompt alone.
+# For each language model, the name of its decoder. These vision models use images only in the prompt's forward.
 _DECODER_NAMES = {
     **{f"{family}ForCausalLM": "model" for family in _TEXT_MODELS},
     **{f"{family}ForConditionalGeneration": "model.text_model" for family in ("Idefics3", "SmolVLM")},

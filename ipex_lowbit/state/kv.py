@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,7 +24,11 @@ class KVState:
     def __init__(self, codec: Codec, heads: int, head_dim: int, device: torch.device, outliers: Tensor | None) -> None:
         self.codec, self.heads, self.head_dim, self.device, self.outliers = codec, heads, head_dim, device, outliers
         self.length = self.origin = self.capacity = 0
+        self.native: Any = None  # What the native core has been told of these buffers.
         self.buffers: tuple[Tensor, ...] = ()  # The keys' rows and the values' rows, once there is room for any.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"native": None}
 
     @property
     def oldest(self) -> int:
@@ -80,7 +85,7 @@ class KVState:
 
     def take_over(self, buffers: tuple[Tensor, ...], oldest: int) -> None:
         """Goes on in `buffers`, which hold the tokens from `oldest` on in their first rows."""
-        self.buffers, self.origin, self.capacity = buffers, oldest, buffers[0].shape[1]
+        self.buffers, self.origin, self.capacity, self.native = buffers, oldest, buffers[0].shape[1], None
 
     def row_of(self, token: int) -> int:
         return (token - self.origin) % self.capacity if self.capacity else 0

@@ -11,7 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers.models.llama import modeling_llama
 
-from ipex_lowbit import FallbackWarning, dequantize
+from ipex_lowbit import FallbackWarning, dequantize, optimize_model
+from ipex_lowbit.models import Block, Branch, Norm, describes, registry
+from ipex_lowbit.models.llama import gated_mlp, self_attention
 
 
 class LargestTensor(TorchDispatchMode):
@@ -107,3 +109,40 @@ def test_other_masks_than_the_causal_one(monkeypatch):
 
 def test_a_dequantized_model_has_no_hook():
     assert not dequantize(exact("llama")[0]).model._forward_pre_hooks
+
+
+class OwnWindow(modeling_llama.LlamaDecoderLayer):
+    """Calls its attention by another name, and limits it to a window when it is given no mask."""
+
+    def forward(self, hidden_states, attention_mask=None, position_embeddings=None, cache=None, **kwargs):
+        if attention_mask is None:
+            tokens, past = hidden_states.shape[1], 0 if cache is None else cache.get_seq_length(self.attn.layer_idx)
+            attention_mask = torch.ones(1, 1, tokens, past + tokens, dtype=torch.bool).tril(past).triu(past - 3)
+        x = (
+            hidden_states
+            + self.attn(self.input_layernorm(hidden_states), position_embeddings, attention_mask, cache)[0]
+        )
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+@pytest.mark.parametrize("falls_back", [False, True])
+def test_a_users_layer_inside_a_known_decoder(falls_back, monkeypatch):
+    monkeypatch.setattr(registry, "_REGISTRY", dict(registry._REGISTRY))
+
+    @describes(OwnWindow)
+    def own_window(layer):
+        attention, mlp = self_attention(layer.attn, window=4), gated_mlp(layer.mlp)
+        return Block(
+            Branch(Norm.of(layer.input_layernorm), attention), Branch(Norm.of(layer.post_attention_layernorm), mlp)
+        )
+
+    model = tiny.build("llama")
+    for layer in model.model.layers:
+        layer.__class__, layer._modules["attn"] = OwnWindow, layer._modules.pop("self_attn")
+        if falls_back:
+            layer.mlp.register_forward_hook(lambda *args: None)
+    stock = dequantize(optimize_model(model, None))
+    with pytest.warns(FallbackWarning) if falls_back else torch.no_grad():
+        for given in (tiny.text(), tiny.text(1)):
+            assert error(result(model, given), result(stock, given)) < 2e-5
+            assert torch.equal(tiny.greedy(model, given), tiny.greedy(stock, given))

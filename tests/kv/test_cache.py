@@ -281,3 +281,12 @@ def test_evicted_keys_keep_their_positions(family, backend):
     expected = stock(ids[:, 21:], attention_mask=(torch.arange(22) > 16).expand(2, -1), cache=stock(ids[:, :21]).cache)
     assert error(model(ids[:, 21:], cache=cache).logits, expected.logits) < 2e-5
     assert_fused(model, backend)
+
+
+def test_a_shallow_copy_of_a_layer_goes_its_own_way():
+    model, ids = exact("qwen2")[0], tiny.text(1)["input_ids"]
+    cache, expected = model(ids[:, :10]).cache, model(ids).logits[:, 10:]
+    branch = copy.copy(cache)
+    branch.layers = [copy.copy(layer) for layer in cache.layers]
+    model(ids[:, :12].flip(1), cache=branch)
+    assert error(model(ids[:, 10:], cache=cache).logits, expected) < 2e-5

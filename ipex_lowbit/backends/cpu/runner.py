@@ -2,7 +2,7 @@
 
 from array import array as int_array
 from collections.abc import Sequence
-from ctypes import addressof, c_int64, pointer
+from ctypes import addressof, c_int64
 from typing import Any
 
 import torch
@@ -12,11 +12,11 @@ from ...errors import Unsupported
 from ...spec import Stack
 from ...spec.layer import features
 from ...torch_internals import is_jit_tracing
-from ..step import Segment, Step
+from ..step import Segment, Step, check_ids
 from ..torch.runner import DecodeStep, TorchRunner
 from . import abi, header, structs
 from .functions import Core
-from .segments import NativeSegment, floats
+from .segments import floats, sequences
 
 
 class NativeRunner(TorchRunner):
@@ -52,16 +52,12 @@ class NativeRunner(TorchRunner):
 
     def describe(self, step: Step) -> tuple[header.Step, Tensor]:
         """The step's structure, and the tensor that the core will write the result to."""
-        sequences, tokens, sources = [], 0, 0
-        owners: list[Any] = [step.segments]
-        for segment in step.segments:
-            if segment.native is None:
-                segment.native = NativeSegment(segment)
-            sequences.append(segment.native.update(segment, self.own_state, self.cross_state))
-            tokens, sources = tokens + segment.tokens, sources + segment.source_tokens
-        table = pointer(sequences[0]) if len(sequences) == 1 else (header.Sequence * len(sequences))(*sequences)
-        made = header.Step(sequences=table, sequence_count=len(sequences), owners=owners)
+        owners: list[Any] = []
+        table = sequences(step.segments, self.own_state, self.cross_state, owners)
+        made = header.Step(sequences=table, sequence_count=len(table), owners=owners)
+        tokens = sum(each.tokens for each in step.segments)
         if step.x is None:
+            check_ids(step.ids, self.stack.embedding.num_embeddings)
             if len(step.ids) != tokens:
                 raise ValueError(f"A step of {tokens} tokens has {len(step.ids)} token ids.")
             owners.append(ids := int_array("q", step.ids))
@@ -70,6 +66,7 @@ class NativeRunner(TorchRunner):
             made.input = abi.array(step.x.contiguous(), owners, (tokens, self.struct.width))
             made.output.dtype = made.input.dtype
         if step.source is not None:
+            sources = sum(each.source_tokens for each in step.segments)
             made.source = abi.array(floats(step.source), owners, (sources, self.source_width))
         if step.mlp_row_scale is not None:
             made.mlp_row_scale = abi.array(floats(step.mlp_row_scale), owners, (tokens,))
@@ -86,7 +83,7 @@ class NativeRunner(TorchRunner):
 
 
 class NativeDecodeStep(DecodeStep):
-    """Describes the step once, and then only counts.
+    """Builds the step's structures once. Each run then sets the token ids, and advances the sequences' counts.
 
     A token's weights push Python's own code and data out of the CPU's caches, so each line that runs here is slow.
     """

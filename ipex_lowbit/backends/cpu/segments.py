@@ -1,5 +1,6 @@
 """A step's segments as the `Sequence` structures of csrc/api.h."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,11 +18,11 @@ def floats(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else (tensor if tensor.dtype in header.DTYPES else tensor.float()).contiguous()
 
 
-def _state(state: KVState, owners: list[Any]) -> header.KVState:
-    keys, values = state.buffers
-    outliers = state.outliers
-    owners.append((keys, values, outliers))
-    return header.KVState(
+def _state(state: KVState) -> header.KVState:
+    """A state is described once for each pair of buffers."""
+    (keys, values), outliers = state.buffers, state.outliers
+    state.native = header.KVState(
+        owners=(keys, values, outliers),
         keys=address(keys),
         values=address(values),
         format=header.CACHE_NUMBERS[state.codec.name],
@@ -34,6 +35,7 @@ def _state(state: KVState, owners: list[Any]) -> header.KVState:
         outliers=None if outliers is None else address(outliers),
         outlier_count=0 if outliers is None else outliers.shape[1],
     )
+    return state.native
 
 
 def _rotary(cos: Tensor, sin: Tensor, owners: list[Any]) -> header.Rotary:
@@ -51,37 +53,33 @@ def _mask(mask: Tensor, owners: list[Any]) -> header.Mask:
     return header.Mask(entries=entries, head_stride=head_stride, token_stride=token_stride)
 
 
-class NativeSegment:
-    """A segment's structure, with the memory that it points into. Decoding changes only its counts."""
-
-    def __init__(self, segment: Segment) -> None:
-        self.struct, self.owners = header.Sequence(source_tokens=segment.source_tokens), list[Any]()
-        self.states: Any = ()
-        self.rotaries: Any = ()
+def sequences(segments: Sequence[Segment], own_state: int | None, cross_state: int | None, owners: list[Any]) -> Any:
+    """The two numbers say which state of a segment holds the past of self attention, and that of cross attention."""
+    table, rotaries, rotary_table = (header.Sequence * len(segments))(), None, None
+    for struct, segment in zip(table, segments, strict=True):
+        struct.tokens = segment.tokens
+        if states := segment.states:
+            owners += (described := [state.native or _state(state) for state in states])
+            struct.states, struct.state_count = (header.KVState * len(states))(*described), len(states)
+            if own_state is not None:
+                struct.past = states[own_state].length
+            if cross_state is not None:
+                struct.source_past = states[cross_state].length
+        if segment.rotaries:
+            if segment.rotaries is not rotaries:  # The rows of a padded batch share one table.
+                rotaries = segment.rotaries
+                rotary_table = (header.Rotary * len(rotaries))(*[_rotary(*each, owners) for each in rotaries])
+            struct.rotaries, struct.rotary_count = rotary_table, len(segment.rotaries)
+            struct.rotary_row = segment.rotary_row
+        if segment.source_tokens:
+            struct.source_tokens = segment.source_tokens
         if segment.mask is not None:
-            self.struct.mask = _mask(segment.mask, self.owners)
+            struct.mask = _mask(segment.mask, owners)
         if segment.cross_mask is not None:
-            self.struct.cross_mask = _mask(segment.cross_mask, self.owners)
+            struct.cross_mask = _mask(segment.cross_mask, owners)
         if segment.visible is not None:
-            self.owners.append(visible := alias(segment.visible).contiguous())
+            owners.append(visible := alias(segment.visible).contiguous())
             if visible.dtype != torch.bool:
                 raise Unsupported(f"the visible keys are {visible.dtype}")
-            self.struct.visible, self.struct.visible_count = address(visible), visible.numel()
-
-    def update(self, segment: Segment, own_state: int | None, cross_state: int | None) -> header.Sequence:
-        """The two numbers say which state holds the past of self attention, and of cross attention."""
-        struct, states = self.struct, segment.states
-        if states is not self.states:
-            owners: list[Any] = []
-            struct.states = (header.KVState * len(states))(*[_state(each, owners) for each in states])
-            struct.state_count, self.states, self.state_owners = len(states), states, owners
-        if segment.rotaries is not self.rotaries:
-            owners, rotaries = [], segment.rotaries
-            struct.rotaries = (header.Rotary * len(rotaries))(*[_rotary(*each, owners) for each in rotaries])
-            struct.rotary_count, self.rotaries, self.rotary_owners = len(rotaries), rotaries, owners
-        struct.tokens, struct.rotary_row = segment.tokens, segment.rotary_row
-        if states and own_state is not None:
-            struct.past = states[own_state].length
-        if states and cross_state is not None:
-            struct.source_past = states[cross_state].length
-        return struct
+            struct.visible, struct.visible_count = address(visible), visible.numel()
+    return table

@@ -11,7 +11,7 @@ from ...formats.matrix import Operand
 from ...spec import MLP, Attention, Norm, Stack, Sublayer
 from ...spec.probes import ACTIVATIONS
 from ...state import KVState
-from ..step import Segment, Step
+from ..step import Segment, Step, check_ids
 from . import extension
 from .attention import attend
 from .linear import embedding, joined, project
@@ -101,8 +101,7 @@ class TorchRunner:
 
     def _embed(self, ids: Sequence[int]) -> Tensor:
         weight = self.stack.embedding.weight
-        if min(ids) < 0 or max(ids) >= len(weight):
-            raise IndexError(f"A token id is outside the vocabulary of {len(weight)}.")
+        check_ids(ids, len(weight))
         on_device = torch.tensor(ids, device=weight.device)
         if hasattr(weight, "matrix"):
             rows = self.look_up(Operand(weight.matrix, dtype=self.stack.dtype), on_device)

@@ -51,8 +51,11 @@ class _BatchRun:
     def __init__(self, model: Any, generation_config: Any, batching: Any, options: dict[str, Any]) -> None:
         self.model, self.current, self.tokenizer = model, CurrentPlan(model, False), options.get("tokenizer")
         plan = self.plan = self.current.plan
-        asked = options.get("max_length") or (generation_config or model.generation_config).max_length
-        self.config = internals.settled_config(model, generation_config, options)
+        asked = options.get("max_length") or getattr(generation_config, "max_length", None)
+        self.config, unknown = internals.settled_config(model, generation_config, options)
+        # transformers' own method ignores every option that it does not know, and `generate` hands on these.
+        if ignored := unknown - {"tokenizer", "input_ids", "attention_mask"}:
+            warnings.warn(f"generate_batch does not know {', '.join(sorted(ignored))}, and ignores it.", stacklevel=4)
         # With no limit asked for, a text may fill the model's context.
         self.max_length = asked or plan.description.decoder.config.max_position_embeddings
         if self.config.num_beams > 1:
@@ -68,6 +71,8 @@ class _BatchRun:
         config, device = copy.copy(self.config), self.plan.device
         new = config.max_new_tokens
         config.max_length = self.max_length if new is None else len(prompt) + new
+        if config.max_length <= len(prompt):
+            raise ValueError(f"A prompt has {len(prompt)} tokens, and max_length is {config.max_length}.")
         stops = StopRule(internals.stopping_criteria(self.model, config, self.tokenizer))
         request = Request(prompt, Sampler(), lambda history: stops(history)[0], self.wants_logprobs)
         self.scheduler.add(request)  # This checks the ids.

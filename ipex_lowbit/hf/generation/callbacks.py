@@ -48,9 +48,9 @@ def sampler_of(processors: Iterable[Any], draws: bool, vocabulary: int, on_host:
     sampler, rest = Sampler(draws=draws), list(processors)
     while rest and not shows_scores and (length := _min_length(rest[0])) is not None:
         ends = [each for each in rest[0].eos_token_id.flatten().tolist() if 0 <= each < vocabulary]
-        if sampler.min_length and ends != sampler.barred:
+        if sampler.min_length and ends != sampler.banned:
             break
-        sampler.barred, sampler.min_length = ends, max(sampler.min_length, length)
+        sampler.banned, sampler.min_length = ends, max(sampler.min_length, length)
         del rest[0]
     for place, each in enumerate(rest) if draws and on_host and not shows_scores else ():
         if _is_stock(each, "TopKLogitsWarper") and all(
@@ -72,11 +72,14 @@ def sampler_of(processors: Iterable[Any], draws: bool, vocabulary: int, on_host:
 class StopRule:
     """Says for each row whether the criteria stop it after its latest token."""
 
-    def __init__(self, criteria: Iterable[Any]) -> None:
+    def __init__(self, criteria: Iterable[Any], may_change: bool = False) -> None:
+        """Unless the criteria `may_change` meanwhile, the end tokens and the length limit are read from them once."""
         self.ends, self.others, self.length_limit = set[int](), StoppingCriteriaList(), None
         self.pads_finished_rows = any(hasattr(each, "eos_token_id") for each in criteria)
         for each in criteria:
-            if _is_stock(each, "EosTokenCriteria"):
+            if may_change:
+                self.others.append(each)
+            elif _is_stock(each, "EosTokenCriteria"):
                 self.ends.update(each.eos_token_id.flatten().tolist())
             elif _is_stock(each, "MaxLengthCriteria") and self.length_limit is None:
                 self.length_limit = each

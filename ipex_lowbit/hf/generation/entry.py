@@ -3,13 +3,14 @@
 import inspect
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ... import transformers_internals as internals
 from ...errors import Unsupported
 from ...fusion.model import engine_slot
 from .callbacks import runs_foreign_code
-from .forward import Forward
+from .logits import LogitsSource
 from .loops import lookup_loop, sample_loop
 
 _OWN_ARGUMENTS = {"attention_mask", "position_ids", "cache", "use_cache", "logits_to_keep"}
@@ -47,7 +48,7 @@ def _check_call(config: Any, mode: Any, ids: Tensor, options: dict[str, Any], ar
         raise Unsupported("synced_gpus is on")
     if not arguments.get("use_cache") or arguments.get("cache") is None:
         raise Unsupported("there is no cache")
-    if ids.ndim != 2 or not len(ids) or ids.is_floating_point():
+    if ids.ndim != 2 or not len(ids) or ids.dtype not in (torch.int64, torch.int32):
         raise Unsupported("the prompt is not a batch of token ids")
     for name in arguments.keys() - _OWN_ARGUMENTS - internals.PROMPT_ARGUMENTS:
         if arguments[name] is not None:
@@ -69,18 +70,18 @@ def decode(
     streamer, drafts = options.get("streamer"), mode == "assisted_generation"
     try:
         _check_call(generation_config, mode, input_ids, options, arguments)
-        is_watched = runs_foreign_code(logits_processor, stopping_criteria, streamer)
-        forward = Forward(model, input_ids, generation_config, arguments, is_watched)
-        if drafts and not forward.engine_takes_prompt:
+        is_foreign = runs_foreign_code(logits_processor, stopping_criteria, streamer)
+        source = LogitsSource(model, input_ids, generation_config, arguments, is_foreign)
+        if drafts and not source.engine_takes_prompt:
             raise Unsupported("prompt lookup is given more than token ids")
     except Unsupported as why:
         slot.loop, slot.reason = "transformers", str(why)
     else:
         slot.loop, slot.reason = "engine", None
         try:
-            return (lookup_loop if drafts else sample_loop)(forward, logits_processor, stopping_criteria, streamer)
+            return (lookup_loop if drafts else sample_loop)(source, logits_processor, stopping_criteria, streamer)
         finally:
-            forward.close()
+            source.close()
     loop = internals.stock_loop(model, mode)
     if "inputs_tensor" in inspect.signature(loop).parameters:
         options["inputs_tensor"] = inputs_tensor

@@ -9,14 +9,14 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from ... import transformers_internals as internals
 from ...engine import Sampler
 from .callbacks import StopRule, sampler_of
-from .forward import Forward
+from .logits import LogitsSource
 
 
 class _Output:
     """Collects what the caller has asked for beside the tokens."""
 
-    def __init__(self, forward: Forward, streamer: Any) -> None:
-        self.forward, self.streamer, config = forward, streamer, forward.config
+    def __init__(self, source: LogitsSource, streamer: Any) -> None:
+        self.source, self.streamer, config = source, streamer, source.config
         self.is_dict = bool(config.return_dict_in_generate)
         self.scores: tuple[Tensor, ...] | None = () if self.is_dict and config.output_scores else None
         self.logits: tuple[Tensor, ...] | None = () if self.is_dict and config.output_logits else None
@@ -31,31 +31,36 @@ class _Output:
     def finish(self) -> Any:
         if self.streamer is not None:
             self.streamer.end()
-        sequences = self.forward.history.tensor()
+        sequences = self.source.history.tensor()
         if not self.is_dict:
             return sequences
         return GenerateDecoderOnlyOutput(
-            sequences=sequences, scores=self.scores, logits=self.logits, cache=self.forward.cache
+            sequences=sequences, scores=self.scores, logits=self.logits, cache=self.source.cache
         )
 
 
-def sample_loop(forward: Forward, processors: Any, criteria: Any, streamer: Any) -> Any:
+def sample_loop(source: LogitsSource, processors: Any, criteria: Any, streamer: Any) -> Any:
     """Greedy search and sampling."""
-    config, history, output, stops = forward.config, forward.history, _Output(forward, streamer), StopRule(criteria)
+    config, history, output, stops = (
+        source.config,
+        source.history,
+        _Output(source, streamer),
+        StopRule(criteria, source.runs_foreign_code),
+    )
     sampler = sampler_of(
-        processors, bool(config.do_sample), forward.vocabulary, history.device.type == "cpu", output.shows_scores
+        processors, bool(config.do_sample), source.vocabulary, history.device.type == "cpu", output.shows_scores
     )
     pad, _ = internals.special_tokens(config)
     pad_token = int(pad) if stops.pads_finished_rows and pad is not None else None
     # A finished row is fed padding, as in stock, only if anyone can see its logits or its cache.
-    is_seen = output.is_dict or forward.is_watched or internals.is_callers_cache(forward.cache)
-    retires, running = pad_token is not None and not is_seen, [True] * history.batch
-    logits, best, all_run = forward.prompt([]), None, True
+    shows_finished_rows = output.is_dict or source.runs_foreign_code or internals.is_callers_cache(source.cache)
+    retires, running = pad_token is not None and not shows_finished_rows, [True] * history.batch
+    logits, best, all_run = source.prompt([]), None, True
     while True:
         if best is not None and not output.shows_scores and sampler.accepts(best, history.length):
             tokens = best
         else:
-            logits = logits.to(history.device, copy=output.shows_scores or forward.is_watched)
+            logits = logits.to(history.device, copy=output.shows_scores or source.runs_foreign_code)
             output.record(logits, scores := sampler.scores(history, logits))
             tokens = sampler.choose(scores)
         if not all_run and pad_token is not None:
@@ -65,16 +70,23 @@ def sample_loop(forward: Forward, processors: Any, criteria: Any, streamer: Any)
             running, all_run = [each and not stop for each, stop in zip(running, stopped, strict=True)], False
         if streamer is not None:
             streamer.put(torch.tensor(tokens, device="cpu"))
+        if source.runs_foreign_code:  # A criterion may have edited the token in place.
+            history.latest = history.tensor()[:, -1].tolist()
         if True not in running:
             return output.finish()
-        logits, best = forward.next(running if retires and not all_run else None)
+        logits, best = source.next(running if retires and not all_run else None)
 
 
-def lookup_loop(forward: Forward, processors: Any, criteria: Any, streamer: Any) -> Any:
+def lookup_loop(source: LogitsSource, processors: Any, criteria: Any, streamer: Any) -> Any:
     """Prompt lookup: tokens that followed the same words earlier in the text are drafts, and one step checks them."""
-    config, history, output, stops = forward.config, forward.history, _Output(forward, streamer), StopRule(criteria)
-    drafter = internals.prompt_lookup(forward.model, config, history.tensor(), processors, forward.arguments)
-    forward.cache.activate_past_recording(recurrent_states_to_keep=drafter.num_drafting_tokens)
+    config, history, output, stops = (
+        source.config,
+        source.history,
+        _Output(source, streamer),
+        StopRule(criteria, source.runs_foreign_code),
+    )
+    drafter = internals.prompt_lookup(source.model, config, history.tensor(), processors, source.arguments)
+    source.cache.activate_past_recording(recurrent_states_to_keep=drafter.num_drafting_tokens)
     sampler = Sampler(draws=bool(config.do_sample))
     _, end_tensor = internals.special_tokens(config)
     ends = set() if end_tensor is None else set(end_tensor.tolist())
@@ -82,7 +94,7 @@ def lookup_loop(forward: Forward, processors: Any, criteria: Any, streamer: Any)
         ids, _ = drafter.get_candidates(history.tensor())
         drafts = ids[0, history.length :].tolist()
         is_first = history.length == history.prompt_length
-        logits = (forward.prompt(drafts) if is_first else forward.verify(drafts)).to(history.device)
+        logits = (source.prompt(drafts) if is_first else source.verify(drafts)).to(history.device)
         scores = logits.clone()
         for place in range(len(scores)) if processors else ():
             scores[place] = processors(ids[:, : history.length + place], scores[place : place + 1])[0]
@@ -95,6 +107,6 @@ def lookup_loop(forward: Forward, processors: Any, criteria: Any, streamer: Any)
                 break
         if streamer is not None:
             streamer.put(torch.tensor([accepted], device="cpu"))
-        forward.crop(len(drafts) + 1 - len(accepted))
+        source.crop(len(drafts) + 1 - len(accepted))
         if stops(history, output.scores)[0]:
             return output.finish()

@@ -64,7 +64,7 @@ def test_a_running_step_keeps_its_inputs_and_states(monkeypatch):
     def swapped_first(*arguments):
         state = cache.layers[0].states[0]
         storages.extend(StorageWeakRef(each.untyped_storage()) for each in (*given, *state.buffers))
-        state.buffers = tuple(map(torch.empty_like, state.buffers))
+        state.take_over(tuple(map(torch.empty_like, state.buffers)), 0)
         for each in given:
             each.data = torch.zeros_like(each)
         assert not any(each.expired() for each in storages)

@@ -74,6 +74,7 @@ def test_limits_of_length():
         ([[5, 1.5]], {}, "1.5, which is no token id"),
         (["Hello"], {}, "lists of token ids"),
         ([5, 6], {}, "lists of token ids"),
+        ([[5, 6]], {"max_length": 2}, "2 tokens, and max_length is 2"),
         ([[5]], {"num_beams": 2}, "no beam search"),
         ([[5]], {"max_new_tokens": 0}, "max_new_tokens"),
         ([[5]], {"continuous_batching_config": ContinuousBatchingConfig(max_batch_tokens=0)}, "at least one"),
@@ -91,3 +92,8 @@ def test_a_model_that_the_engine_does_not_serve(monkeypatch):
     with pytest.warns(FallbackWarning, match="lm_head has a hook"):
         model.generate_batch(PROMPTS)
     assert calls == [PROMPTS] and explain(model).decode_loop == "transformers"
+
+
+def test_an_unknown_option_gives_a_warning():
+    with pytest.warns(UserWarning, match="does not know temprature"):
+        exact("llama")[0].generate_batch([[5]], max_new_tokens=1, temprature=2)

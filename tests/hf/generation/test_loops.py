@@ -286,7 +286,7 @@ def test_a_hook_that_another_thread_adds_after_a_row_has_finished(monkeypatch):
 def test_a_bad_token_id_is_refused(backend):
     model = exact("llama")[0]
     for bad in (-1, tiny.VOCABULARY):
-        with pytest.raises(IndexError, match="token id"):
+        with pytest.raises(IndexError, match=f"Token id {bad} is outside the vocabulary"):
             greedy(model, {"input_ids": torch.tensor([[5, bad]])})
 
 
@@ -319,3 +319,27 @@ def test_the_core_finds_the_token_that_argmax_does(vocabulary, level):
             model.lm_head.bias.copy_(bias)[-2] = special or bias[-2]
             tokens = model.generate(torch.tensor([[1], [3]]), max_new_tokens=3)
             assert (tokens[:, 1:] == model.lm_head.bias.argmax()).all() and explain(model).decode_loop == "engine"
+
+
+def test_criteria_that_edit_what_they_are_given():
+    model, given = exact("llama")[0], tiny.text(1)
+
+    def make_options():
+        ends = transformers.EosTokenCriteria(99)
+
+        def edit(ids, scores, **kwargs):
+            ids[:, -1] = ids[:, -1] // 2
+            if ids.shape[1] == 26:
+                ends.eos_token_id = torch.arange(100)
+            return False
+
+        return {"stopping_criteria": [edit, ends]}
+
+    got, expected = both(model, given, make_options)
+    assert torch.equal(got, expected) and got.shape[1] == 27
+
+
+def test_chunks_that_would_change_the_angles_go_to_the_stock_loop():
+    (model, stock), given = exact("phi3"), tiny.text(1, 40)
+    assert torch.equal(*(greedy(each, given, prefill_chunk_size=9) for each in (model, stock)))
+    assert "prefill_chunk_size" in explain(model).decode_loop_reason

@@ -78,8 +78,8 @@ CASES = (
     Case("several tiles and splits of keys", calls=(257, 1), heads=1, kv_heads=1, head_dim=16, gate=None),
     *(Case(f"{each} states", dtype=each, rotary_dim=20, mask="additive") for each in (torch.float16, torch.bfloat16)),
     *(case for name in CODECS for case in _cache_cases(name)),
-    Case("an MLP that one token reads as streams", (1,), width=100, heads=5, kv_heads=5, format="sym_int4"),
     *(_short(f"{name} weights", format=name, heads=2) for name in FORMATS),
+    Case("an MLP that one token reads as streams", (1,), width=100, heads=5, kv_heads=5, format="sym_int4"),
 )
 
 

@@ -12,11 +12,11 @@ from torch import Tensor
 from ... import transformers_internals as internals
 from ...engine import DecodeBatch, Feed, Sequence, TokenHistory
 from ...errors import Unsupported, WeightsMoved
-from ...fusion.masks import Padding
+from ...fusion.masks import PaddingMask
 from ...fusion.model import CurrentPlan, ModelPlan, engine_slot
 from ...kv.layer import KVLayer
 
-_COLUMNS_AT_ONCE = 1056  # Of a prompt. The native core takes this in four equal chunks.
+_COLUMNS_AT_ONCE = 1056  # A prompt goes in chunks of this many, which bounds its scratch memory.
 
 
 def _is_given(name: str, value: Any) -> bool:
@@ -25,29 +25,34 @@ def _is_given(name: str, value: Any) -> bool:
     return value is not None and not (isinstance(value, dict) and not value)
 
 
-class Forward:
+class LogitsSource:
     """Making one raises `Unsupported` if the engine cannot serve the model, the cache or the mask."""
 
-    def __init__(self, model: Any, ids: Tensor, config: Any, arguments: dict[str, Any], is_watched: bool) -> None:
-        """`is_watched` says whether code of the caller's runs between the steps."""
-        self.model, self.config, self.arguments, self.is_watched = model, config, arguments, is_watched
-        self.history, self.current = TokenHistory(ids), CurrentPlan(model, is_watched)
+    def __init__(
+        self, model: Any, ids: Tensor, config: Any, arguments: dict[str, Any], runs_foreign_code: bool
+    ) -> None:
+        """`runs_foreign_code` says whether code of the caller's runs between the steps."""
+        self.model, self.config, self.arguments, self.runs_foreign_code = model, config, arguments, runs_foreign_code
+        self.history, self.current = TokenHistory(ids), CurrentPlan(model, runs_foreign_code)
         self.vocabulary = self.current.plan.description.head.out_features
         mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
         if not isinstance(positions, Tensor) or positions.ndim != 2 or len(positions) not in (1, len(ids)):
             raise Unsupported("the positions are not one number for each token")
         if positions.is_floating_point() or (mask is not None and (mask.ndim != 2 or len(mask) != len(ids))):
             raise Unsupported("the positions are not whole numbers, or the mask is not one number for each token")
+        chunk = config.prefill_chunk_size
+        if chunk is not None and (chunk < 1 or self.current.plan.engine.angles_vary):
+            raise Unsupported("prefill_chunk_size is not positive, or would change RoPE's angles")
         self.positions = positions.expand(len(ids), -1).tolist()
-        self.padding = Padding(mask, len(ids))
+        self.padding = PaddingMask(mask, len(ids))
         self.mask_length = internals.unmasked_length(config) if mask is None else mask.shape[1]
 
         self._plan: ModelPlan | None = None  # The plan that the sequences are bound to.
         self._gave_up = False
-        self._missed = [0] * len(ids)  # The steps that each row has sat out, since it had finished.
+        self._steps_sat_out = [0] * len(ids)  # The steps that each row has sat out, since it had finished.
         self._batch: DecodeBatch | None = None
         self._running: list[bool] | None = None
-        self._cache_may_change = is_watched and internals.is_callers_cache(self.cache)
+        self._cache_may_change = runs_foreign_code and internals.is_callers_cache(self.cache)
         self._bind(self.current.plan)
         past = self.views[0].cumulative_length
         # As in stock, ids that the mask covers one for one start with those in the cache.
@@ -70,23 +75,25 @@ class Forward:
         self.views: list[KVLayer] = plan.cache_views(self.cache, self.history.batch)
         self.sequences = [
             Sequence((view.states[row] for view in self.views), self.padding.stored_visible(row, unstored, plan.device))
-            for row, unstored in enumerate(self.views[0].padding)
+            for row, unstored in enumerate(self.views[0].unstored)
         ]
         self._plan, self._needs_positions = plan, True
 
     def close(self) -> None:
         """Leaves the cache a rectangle. What a finished row has missed counts as its padding."""
-        if any(self._missed):
+        if any(self._steps_sat_out):
             for view in self.views:
-                view.add_padding(self._missed)
-        self._plan, self._batch, self._missed = None, None, [0] * len(self._missed)
+                view.skip_columns(self._steps_sat_out)
+        self._plan, self._batch, self._steps_sat_out = None, None, [0] * len(self._steps_sat_out)
 
     def _restarts(self, plan: ModelPlan, length: int) -> bool:
         """Whether the stock model would drop its cache now, and run a text of that length from its start."""
         limit = plan.description.restart_after
         if limit is None or length <= limit:
             return False
-        return max(map(sum, zip(self.views[0].padding, (each.length for each in self.sequences), strict=True))) <= limit
+        return (
+            max(map(sum, zip(self.views[0].unstored, (each.length for each in self.sequences), strict=True))) <= limit
+        )
 
     def prompt(self, drafts: list[int]) -> Tensor:
         """The logits of the prompt's last token, and of each draft token after it."""
@@ -99,14 +106,16 @@ class Forward:
         positions = [
             row[-self.prompt_tokens :] + [row[-1] + 1 + n for n in range(len(drafts))] for row in self.positions
         ]
-        columns, reach, left = len(ids[0]), max(map(max, positions)), len(ids[0])
+        columns, furthest, left = len(ids[0]), max(map(max, positions)), len(ids[0])
         size = max(min(self.config.prefill_chunk_size or _COLUMNS_AT_ONCE, _COLUMNS_AT_ONCE), len(drafts) + 1)
         try:
             while left:
                 count = (left - 1) % size + 1  # The first chunk is the short one, so that short rows stay in one piece.
                 part = slice(columns - left, columns - left + count)
                 wanted = len(drafts) + 1 if count == left else 0
-                logits = self._feed_columns([row[part] for row in ids], [row[part] for row in positions], reach, wanted)
+                logits = self._feed_columns(
+                    [row[part] for row in ids], [row[part] for row in positions], furthest, wanted
+                )
                 left -= count
         except Unsupported as why:
             return self._stock_step(why, left, drafts)
@@ -114,18 +123,18 @@ class Forward:
             sequence.trim()
         return logits
 
-    def _feed_columns(self, ids: list[list[int]], positions: list[list[int]], reach: int, logits: int) -> Tensor:
+    def _feed_columns(self, ids: list[list[int]], positions: list[list[int]], furthest: int, logits: int) -> Tensor:
         skipped, feeds = self.views[0].skippable(self.padding.leading, len(ids[0])), []
         for row, (sequence, skip) in enumerate(zip(self.sequences, skipped, strict=True)):
             if not sequence.length:
-                unstored = self.views[0].padding[row] + skip
+                unstored = self.views[0].unstored[row] + skip
                 sequence.segment.visible = self.padding.stored_visible(row, unstored, self.current.plan.device)
-            sequence.reach = reach
+            sequence.furthest_position = furthest
             if skip < len(ids[row]):
                 feeds.append(Feed(sequence, ids[row][skip:], logits, positions[row][skip:]))
         result = self.current.plan.engine.step(feeds) if feeds else torch.empty(0)
         for view in self.views if any(skipped) else ():
-            view.add_padding(skipped)
+            view.skip_columns(skipped)
         self._needs_positions = False
         return result
 
@@ -159,7 +168,7 @@ class Forward:
             self._batch([latest[row] for row in self._rows])
         except Unsupported as why:
             return self._stock_step(why, 1, []), None
-        self._missed = [missed + (not each) for missed, each in zip(self._missed, running, strict=True)]
+        self._steps_sat_out = [missed + (not each) for missed, each in zip(self._steps_sat_out, running, strict=True)]
         logits = self._batch.step.logits.new_zeros(len(running), self.vocabulary)
         logits[self._rows] = self._batch.step.logits
         return logits, None
@@ -177,9 +186,9 @@ class Forward:
 
     def _set_positions(self, drafts: int) -> None:
         new = self.history.length - self.history.prompt_length
-        reach = max(row[-1] for row in self.positions) + new + drafts
+        furthest = max(row[-1] for row in self.positions) + new + drafts
         for sequence, row in zip(self.sequences, self.positions, strict=True):
-            sequence.position, sequence.reach = row[-1] + new, reach
+            sequence.position, sequence.furthest_position = row[-1] + new, furthest
         self._needs_positions = False
 
     def crop(self, tokens: int) -> None:
