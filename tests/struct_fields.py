@@ -3,6 +3,8 @@
 import contextlib
 import ctypes
 
+from ipex_lowbit.backends.cpu import header
+
 
 def _places(value, prefix=""):
     for name, _ in value._fields_:
@@ -27,8 +29,8 @@ def places(*structs):
             parts |= {f"{name}.": getattr(each, name)[0] for name in ("embedding", "head") if getattr(each, name)}
         if hasattr(each, "sequences"):
             parts["sequence."] = sequence = each.sequences[0]
-            parts |= {"state.": sequence.states[0]} if sequence.states else {}
-            parts |= {"rotary.": sequence.rotaries[0]} if sequence.rotaries else {}
+            parts |= {"state.": header.KVState.from_address(sequence.states)} if sequence.states else {}
+            parts |= {"rotary.": header.Rotary.from_address(sequence.rotaries)} if sequence.rotaries else {}
         for prefix, part in parts.items():
             found.update(_places(part, prefix))
     return found

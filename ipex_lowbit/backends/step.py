@@ -19,7 +19,7 @@ class Segment:
 
     tokens: int
     states: tuple[KVState, ...] = ()  # One for each attention sublayer. Without them nothing is remembered.
-    rotaries: tuple[tuple[Tensor, Tensor], ...] = ()  # RoPE's cos and sin as [rows, rotary_dim], for each kind.
+    rotaries: tuple[tuple[Tensor, Tensor], ...] = ()  # RoPE's cos and sin as [rows..., rotary_dim], by kind.
     rotary_row: int = 0  # The row of the first new token.
     visible: Tensor | None = None  # One bool for each of the sequence's first tokens: false for stored padding.
     # Bools or additive floats, as [heads or 1, tokens or 1, keys in view]. A mask replaces the rules of the op.
@@ -30,7 +30,7 @@ class Segment:
 
 class Step(NamedTuple):
     segments: Sequence[Segment]
-    x: Tensor | None = None  # [tokens, width], for a stack with no embedding.
+    x: Tensor | None = None  # [tokens..., width], for a stack with no embedding.
     ids: Sequence[int] = ()
     logit_tokens: Sequence[int] = ()  # The tokens whose logits are wanted, counted through the step.
     source: Tensor | None = None  # [source tokens, source width], for cross attention.

@@ -45,7 +45,7 @@ class LayerCall:
                 raise Unsupported("its attentions have different pasts")
 
     def set_rotary(self, cos: Tensor, sin: Tensor) -> None:
-        rotaries, stride = ((cos.flatten(0, 1), sin.flatten(0, 1)),), self.tokens if len(cos) > 1 else 0
+        rotaries, stride = ((cos, sin),), self.tokens if len(cos) > 1 else 0
         for row, segment in enumerate(self.segments):
             segment.rotaries, segment.rotary_row = rotaries, row * stride
 
@@ -104,7 +104,7 @@ class LayerCall:
                 segment.states += (state,)
                 state.reserve(segment.source_tokens if view.holds_image else segment.tokens)
         if not any(self.skipped):
-            return Step(self.segments, self.x.flatten(0, 1), source=self.source, mlp_row_scale=self.row_scale)
+            return Step(self.segments, self.x, source=self.source, mlp_row_scale=self.row_scale)
         real = [segment for segment in self.segments if segment.tokens]
         return Step(real, torch.cat([x[skip:] for x, skip in zip(self.x, self.skipped, strict=True)])) if real else None
 
@@ -118,7 +118,7 @@ class LayerCall:
         if result is None:
             return self.x.clone()
         if not any(self.skipped):
-            return result.view(self.x.shape)
+            return result
         implicit = self.implicit
         assert implicit is not None
         y = self.x if implicit.may_overwrite and implicit.last_output is self.x else self.x.clone()

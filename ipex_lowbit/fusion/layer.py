@@ -107,7 +107,7 @@ class FusedForward:
             raise Unsupported("the hidden states are empty or not [batch, tokens, width]")
         if (codec := self.codecs.get(x.dtype)) is None:
             raise Unsupported(f"the hidden states are {x.dtype}")
-        views = plan.views_for_call(x, arguments, codec)  # The stock forward then writes the same format.
+        views = plan.views_for_call(x, arguments, codec)  # Should the stock forward run, it writes the same format.
         if reason:
             raise Unsupported(reason)
         return plan.run(layer, x, arguments, views)

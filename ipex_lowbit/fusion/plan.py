@@ -122,9 +122,10 @@ class Plan:
         return views
 
     def views_for_call(self, x: Tensor, arguments: dict[str, Any], codec: Codec) -> list[KVLayer]:
+        """Checks the call's angles, and takes over the layers of its cache, if it has one."""
+        rotary_dim = self.rotary_dim(arguments.get("position_embeddings"), x)
         if (cache := cache_in(arguments)) is None:
             return []
-        rotary_dim = self.rotary_dim(arguments.get("position_embeddings"), x)
         views = self.cache_views(cache, len(x), x.dtype, x.device, codec, rotary_dim)
         first = cache.layers[0] if views else None
         # The first layer has taken this call's tokens already.
@@ -147,7 +148,7 @@ class Plan:
 
     def run(self, layer: nn.Module, x: Tensor, arguments: dict[str, Any], views: list[KVLayer]) -> Tensor:
         call, runner = LayerCall(x, views, implicit_mask_of(arguments.get("attention_mask"))), self.runner
-        if self.rotary_dim(arguments.get("position_embeddings"), x):
+        if self.takes_rotary:
             call.set_rotary(*arguments["position_embeddings"])
         if self.own:
             runner = self._mask_self_attention(call, layer, arguments)

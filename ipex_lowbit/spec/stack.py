@@ -11,7 +11,7 @@ from .layer import Attention, Layer, Norm
 
 @dataclass(frozen=True, eq=False)
 class Stack:
-    """Layers in order. With an embedding it takes token ids, and with a head it gives logits."""
+    """Layers in order. A whole language model also has an embedding and a head, and takes token ids to logits."""
 
     layers: Sequence[Layer]
     rotary_kinds: Sequence[int] = ()  # For each layer, which table of RoPE's angles it uses. By default the first.

@@ -95,8 +95,8 @@ KVState = _structure(
 Rotary = _structure("Rotary", cos=Array, sin=Array, rows=_INT, dim=_INT)
 Mask = _structure("Mask", entries=Array, head_stride=_INT, token_stride=_INT)
 Sequence = _structure(
-    "Sequence", tokens=_INT, past=_INT, source_tokens=_INT, source_past=_INT, states=POINTER(KVState), state_count=_INT,
-    rotaries=POINTER(Rotary), rotary_count=_INT, rotary_row=_INT, mask=Mask, cross_mask=Mask, visible=_POINTER,
+    "Sequence", tokens=_INT, past=_INT, source_tokens=_INT, source_past=_INT, states=_POINTER, state_count=_INT,
+    rotaries=_POINTER, rotary_count=_INT, rotary_row=_INT, mask=Mask, cross_mask=Mask, visible=_POINTER,
     visible_count=_INT,
 )
 Step = _structure(

@@ -63,8 +63,10 @@ class NativeRunner(TorchRunner):
             owners.append(ids := int_array("q", step.ids))
             made.ids, made.output.dtype = ids.buffer_info()[0], header.DTYPES[self.stack.dtype]
         else:
-            made.input = abi.array(step.x.contiguous(), owners, (tokens, self.struct.width))
-            made.output.dtype = made.input.dtype
+            made.input = given = abi.array(step.x.contiguous(), owners)
+            made.output.dtype, x = given.dtype, owners[-1]
+            if x.numel() != tokens * self.struct.width:
+                raise ValueError(f"A step of {tokens} tokens has hidden states of the shape {tuple(x.shape)}.")
         if step.source is not None:
             sources = sum(each.source_tokens for each in step.segments)
             made.source = abi.array(floats(step.source), owners, (sources, self.source_width))
@@ -74,11 +76,10 @@ class NativeRunner(TorchRunner):
             result = torch.empty(len(step.logit_tokens), self.vocabulary, dtype=torch.float32, device="cpu")
             owners.append(wanted := int_array("q", step.logit_tokens))
             made.logit_tokens, made.logit_count = wanted.buffer_info()
-            made.logits = result.data_ptr()
+            made.logits = abi.address(result) if len(wanted) else None
         else:
-            dtype = self.stack.dtype if step.x is None else step.x.dtype
-            result = torch.empty(tokens, self.struct.width, dtype=dtype, device="cpu")
-            made.output = abi.array(result, owners)
+            result = torch.empty_like(x)
+            made.output.data = abi.address(result)
         return made, result
 
 

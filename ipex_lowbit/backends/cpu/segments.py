@@ -1,6 +1,7 @@
 """A step's segments as the `Sequence` structures of csrc/api.h."""
 
 from collections.abc import Sequence
+from ctypes import addressof
 from typing import Any
 
 import torch
@@ -39,7 +40,8 @@ def _state(state: KVState) -> header.KVState:
 
 
 def _rotary(cos: Tensor, sin: Tensor, owners: list[Any]) -> header.Rotary:
-    rows, dim = shape = cos.shape
+    shape = cos.shape
+    rows, dim = shape[:-1].numel(), shape[-1]
     return header.Rotary(
         cos=array(floats(cos), owners, shape), sin=array(floats(sin), owners, shape), rows=rows, dim=dim
     )
@@ -53,14 +55,21 @@ def _mask(mask: Tensor, owners: list[Any]) -> header.Mask:
     return header.Mask(entries=entries, head_stride=head_stride, token_stride=token_stride)
 
 
+def _table(structs: list[Any], owners: list[Any]) -> int:
+    """The address of those structures in a row."""
+    table = structs[0] if len(structs) == 1 else (type(structs[0]) * len(structs))(*structs)
+    owners.append((structs, table))
+    return addressof(table)
+
+
 def sequences(segments: Sequence[Segment], own_state: int | None, cross_state: int | None, owners: list[Any]) -> Any:
     """The two numbers say which state of a segment holds the past of self attention, and that of cross attention."""
     table, rotaries, rotary_table = (header.Sequence * len(segments))(), None, None
     for struct, segment in zip(table, segments, strict=True):
         struct.tokens = segment.tokens
         if states := segment.states:
-            owners += (described := [state.native or _state(state) for state in states])
-            struct.states, struct.state_count = (header.KVState * len(states))(*described), len(states)
+            struct.states = _table([state.native or _state(state) for state in states], owners)
+            struct.state_count = len(states)
             if own_state is not None:
                 struct.past = states[own_state].length
             if cross_state is not None:
@@ -68,7 +77,7 @@ def sequences(segments: Sequence[Segment], own_state: int | None, cross_state: i
         if segment.rotaries:
             if segment.rotaries is not rotaries:  # The rows of a padded batch share one table.
                 rotaries = segment.rotaries
-                rotary_table = (header.Rotary * len(rotaries))(*[_rotary(*each, owners) for each in rotaries])
+                rotary_table = _table([_rotary(*each, owners) for each in rotaries], owners)
             struct.rotaries, struct.rotary_count = rotary_table, len(segment.rotaries)
             struct.rotary_row = segment.rotary_row
         if segment.source_tokens:

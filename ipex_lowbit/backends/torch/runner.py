@@ -23,7 +23,7 @@ def angles_of(segment: Segment, kind: int) -> tuple[Tensor, Tensor] | None:
     if not segment.rotaries:
         return None
     (cos, sin), rows = segment.rotaries[kind], slice(segment.rotary_row, segment.rotary_row + segment.tokens)
-    return cos[None, rows], sin[None, rows]
+    return cos.flatten(0, -2)[None, rows], sin.flatten(0, -2)[None, rows]
 
 
 def mask_of(op: Attention, segment: Segment) -> Tensor | None:
@@ -82,10 +82,10 @@ class TorchRunner:
         return DecodeStep(self, segments)
 
     def __call__(self, step: Step) -> Tensor:
-        """The [tokens, width] hidden states, or with a head the float32 [logit tokens, vocabulary] logits."""
+        """Returns hidden states in the shape of `step.x`, or with a head float32 [logit tokens, vocabulary] logits."""
         stack, attentions = self.stack, 0
-        x = (self._embed(step.ids) if step.x is None else step.x)[None]
-        dtype = x.dtype
+        given = self._embed(step.ids) if step.x is None else step.x
+        x, dtype = given.flatten(0, -2)[None], given.dtype
         for number, layer in enumerate(stack.layers):
             op_input = x
             for sublayer in layer.sublayers:
@@ -97,7 +97,7 @@ class TorchRunner:
                 else:
                     x = self._add(x, sublayer, self._mlp(sublayer.op, normed), step.mlp_row_scale)
             x = x.to(dtype)
-        return x[0] if stack.head is None else self._logits(x, step.logit_tokens)
+        return x.reshape(given.shape) if stack.head is None else self._logits(x, step.logit_tokens)
 
     def _embed(self, ids: Sequence[int]) -> Tensor:
         weight = self.stack.embedding.weight
