@@ -6,7 +6,7 @@ lengths. Dtypes and strides are as the caller had them.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -26,6 +26,12 @@ class Segment:
     mask: Tensor | None = None
     cross_mask: Tensor | None = None
     source_tokens: int = 0  # How many rows of the step's source are this sequence's.
+
+
+class SharedSegments(list[Segment]):
+    """Segments that go through one stack after another. Only their states change, for others of the same lengths."""
+
+    native: Any = None  # What the native core has been told of them.
 
 
 class Step(NamedTuple):

@@ -5,11 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends.step import Segment, Step
+from ..backends.step import Segment, SharedSegments, Step
 from ..errors import Unsupported
 from ..kv.layer import KVLayer
 from ..spec import Attention
-from .masks import ImplicitMask
+from .masks import ImplicitMask, PaddingMask
+
+Rotary = tuple[Tensor, Tensor]  # RoPE's cos and sin, as [batch or 1, tokens, rotary_dim].
 
 
 def _checked_mask(mask: Any, op: Attention, x: Tensor, keys: int) -> Tensor | None:
@@ -35,19 +37,34 @@ class LayerCall:
         """`views` has the cache layer of each attention sublayer, or is empty."""
         self.x, self.views, self.implicit = x, views, implicit
         self.batch, self.tokens, _ = x.shape
-        self.segments = [Segment(self.tokens) for _ in range(self.batch)]
-        self.skipped = [0] * self.batch  # For each row, the leading padding that is not computed.
+        self.segments: list[Segment] = []  # One for each row.
+        self.skipped: list[int] = []  # For each row, the leading padding that is not computed, if there is any.
         self.source: Tensor | None = None
         self.row_scale: Tensor | None = None
         self.own_views = [view for view in views if not view.holds_image]
-        for kind in (self.own_views, [view for view in views if view.holds_image]):
-            if len(kind) > 1 and len({(view.cumulative_length, view.in_view, *view.unstored) for view in kind}) > 1:
+        for kind in (self.own_views, [view for view in views if view.holds_image]) if len(views) > 1 else ():
+            if len({(view.cumulative_length, view.in_view, *view.unstored) for view in kind}) > 1:
                 raise Unsupported("its attentions have different pasts")
 
-    def set_rotary(self, cos: Tensor, sin: Tensor) -> None:
-        rotaries, stride = ((cos, sin),), self.tokens if len(cos) > 1 else 0
-        for row, segment in enumerate(self.segments):
-            segment.rotaries, segment.rotary_row = rotaries, row * stride
+    def make_segments(self, rotary: Rotary | None) -> None:
+        """Gives each row a segment of all its columns."""
+        rotaries = () if rotary is None else (rotary,)
+        stride = self.tokens if rotary is not None and rotary[0].shape[0] > 1 else 0
+        self.segments = [Segment(self.tokens, (), rotaries, row * stride) for row in range(self.batch)]
+
+    def share_segments(self, rotary: Rotary | None) -> None:
+        """Gives each row a segment that follows the implicit mask. Later layers with the same past reuse them."""
+        implicit, view = self.implicit, self.own_views[0] if self.own_views else None
+        assert implicit is not None
+        past = () if view is None else (view.cumulative_length, *view.unstored)
+        key = id(rotary), self.batch, self.tokens, self.x.device, past
+        if (shared := implicit.segments.get(key)) is None:
+            self.make_segments(rotary)
+            self._skip_padding(implicit.padding, view)
+            shared = SharedSegments(self.segments), self.skipped  # They hold `rotary`, so its id stays its own.
+            if implicit.no_hook_runs:
+                implicit.segments[key] = shared
+        self.segments, self.skipped = shared
 
     def set_mask(self, mask: Any, op: Attention) -> int:
         """Takes self attention's explicit mask, if there is one. Returns the number of keys."""
@@ -59,16 +76,15 @@ class LayerCall:
                 segment.mask = _row(mask, row)[..., unstored:]
         return keys
 
-    def skip_padding(self) -> None:
-        """Leaves out each row's leading padding, and hides the rest of what the implicit mask hides."""
-        assert self.implicit is not None
-        padding, view = self.implicit.padding, self.own_views[0] if self.own_views else None
+    def _skip_padding(self, padding: PaddingMask, view: KVLayer | None) -> None:
+        """Leaves out each row's leading padding, and hides the rest of what the mask hides."""
         if padding.visible is None:
             return
         if padding.visible.shape != (self.batch, self.tokens + (0 if view is None else view.cumulative_length)):
             raise Unsupported("the attention mask does not match the queries and keys")
-        self.skipped = padding.leading if view is None else view.skippable(padding.leading, self.tokens)
-        for row, (segment, skip) in enumerate(zip(self.segments, self.skipped, strict=True)):
+        skipped = padding.leading if view is None else view.skippable(padding.leading, self.tokens)
+        self.skipped = skipped if any(skipped) else []
+        for row, (segment, skip) in enumerate(zip(self.segments, skipped, strict=True)):
             segment.tokens, segment.rotary_row = self.tokens - skip, segment.rotary_row + skip
             segment.visible = padding.stored_visible(
                 row, skip + (0 if view is None else view.unstored[row]), self.x.device
@@ -101,9 +117,9 @@ class LayerCall:
         """Reserves room in the cache. There is no step if all of the call is padding."""
         for view in self.views:
             for segment, state in zip(self.segments, view.states, strict=True):
-                segment.states += (state,)
+                segment.states = (state,) if view is self.views[0] else (*segment.states, state)
                 state.reserve(segment.source_tokens if view.holds_image else segment.tokens)
-        if not any(self.skipped):
+        if not self.skipped:
             return Step(self.segments, self.x, source=self.source, mlp_row_scale=self.row_scale)
         real = [segment for segment in self.segments if segment.tokens]
         return Step(real, torch.cat([x[skip:] for x, skip in zip(self.x, self.skipped, strict=True)])) if real else None
@@ -117,11 +133,11 @@ class LayerCall:
                 view.commit(self.tokens, self.skipped)
         if result is None:
             return self.x.clone()
-        if not any(self.skipped):
+        if not self.skipped:
             return result
         implicit = self.implicit
         assert implicit is not None
-        y = self.x if implicit.may_overwrite and implicit.last_output is self.x else self.x.clone()
+        y = self.x if implicit.no_hook_runs and implicit.last_output is self.x else self.x.clone()
         for row, part in enumerate(result.split([segment.tokens for segment in self.segments])):
             y[row, self.skipped[row] :] = part
         implicit.last_output = y

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import transformers_internals as internals
+from ..backends.step import SharedSegments
 
 
 class PaddingMask:
@@ -39,11 +40,12 @@ class ImplicitMask:
         self.config, self.windows, self.given = config, windows, mask
         self.padding = PaddingMask(mask, batch)
         self.last_output: Tensor | None = None
+        self.segments: dict[Any, tuple[SharedSegments, list[int]]] = {}  # With each row's skipped padding.
         self._built: dict[tuple[bool, int], Any] = {}
 
     @functools.cached_property
-    def may_overwrite(self) -> bool:
-        """Whether a layer may write over the output of the one before it, because no hook sees that.
+    def no_hook_runs(self) -> bool:
+        """Whether no hook runs between the layers. A layer may then overwrite or reuse what an earlier one has made.
 
         This is asked only once the layers run: transformers adds its hooks for hidden states inside the forward.
         """
@@ -56,6 +58,7 @@ class ImplicitMask:
 
     def build(self, layer: nn.Module, x: Tensor, cache: Any) -> Any:
         """The stock mask for a layer that has not yet written to the cache."""
+        self.segments.clear()  # The stock forward may run code that changes what they point into.
         index = next(iter(cache_indices(layer)), list(self.windows).index(layer))
         sliding = self.windows[layer] is not None
         key = sliding, 0 if cache is None else int(cache.get_seq_length(index))

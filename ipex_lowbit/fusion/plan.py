@@ -126,7 +126,7 @@ class Plan:
         rotary_dim = self.rotary_dim(arguments.get("position_embeddings"), x)
         if (cache := cache_in(arguments)) is None:
             return []
-        views = self.cache_views(cache, len(x), x.dtype, x.device, codec, rotary_dim)
+        views = self.cache_views(cache, x.shape[0], x.dtype, x.device, codec, rotary_dim)
         first = cache.layers[0] if views else None
         # The first layer has taken this call's tokens already.
         if type(first) is KVLayer and not first.holds_image and not any(view is first for view in views):
@@ -148,10 +148,11 @@ class Plan:
 
     def run(self, layer: nn.Module, x: Tensor, arguments: dict[str, Any], views: list[KVLayer]) -> Tensor:
         call, runner = LayerCall(x, views, implicit_mask_of(arguments.get("attention_mask"))), self.runner
-        if self.takes_rotary:
-            call.set_rotary(*arguments["position_embeddings"])
+        rotary = arguments["position_embeddings"] if self.takes_rotary else None
         if self.own:
-            runner = self._mask_self_attention(call, layer, arguments)
+            runner = self._mask_self_attention(call, layer, arguments, rotary)
+        else:
+            call.make_segments(None)
         if self.cross:
             call.set_cross_inputs(arguments, self.cross[0])
         step = call.step()
@@ -160,15 +161,18 @@ class Plan:
             raise WeightsMoved
         return call.finish(result)
 
-    def _mask_self_attention(self, call: LayerCall, layer: nn.Module, arguments: dict[str, Any]) -> TorchRunner:
-        """Returns the runner whose rules go with the call's mask."""
+    def _mask_self_attention(
+        self, call: LayerCall, layer: nn.Module, arguments: dict[str, Any], rotary: Any
+    ) -> TorchRunner:
+        """Makes the call's segments, and returns the runner whose rules go with their mask."""
         op, mask, implicit = self.own[0], arguments.get("attention_mask"), call.implicit
         causal = op.causal if arguments.get("is_causal") is None else bool(arguments["is_causal"])
         if implicit is not None:
             if causal and not self.cross:
-                call.skip_padding()
+                call.share_segments(rotary)
                 return self._runner_for(True, implicit.windows[layer])
             mask = implicit.build(layer, call.x, cache_in(arguments))
+        call.make_segments(rotary)
         keys = call.set_mask(mask, op)
         if mask is None and self.window_is_in_mask and op.window and keys > op.window:
             raise Unsupported("it has more keys than its window, and no mask")

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from itertools import repeat
 from operator import is_
 from typing import Any
 
@@ -111,14 +112,14 @@ class KVLayer(DynamicLayer):
         """Starts an empty layer, or checks that a used one fits these keys."""
         if self._unmatched:
             raise ValueError("The cache's keys and values were set to different shapes.")
-        if self.cumulative_length and geometry != self.geometry:
+        if (length := self.cumulative_length) and geometry != self.geometry:
             assert self.geometry is not None
             held, given = ("batch size {}, {} heads of {} on {}".format(*each) for each in (self.geometry, geometry))
             raise ValueError(
                 f"The cache holds keys of {held}, but this call has {given}: it belongs to another model or batch."
             )
         self.dtype, self._rectangle = dtype, None
-        if self.cumulative_length:
+        if length:
             return
         self.codec = self.codec or default_codec(dtype)
         self.geometry, self.device, self.is_initialized = geometry, geometry[3], True
@@ -139,10 +140,11 @@ class KVLayer(DynamicLayer):
 
     def commit(self, tokens: int, skipped: Sequence[int] = ()) -> None:
         """Counts `tokens` new columns, once all but the `skipped` ones are written to the states."""
-        if any(skipped):
+        if skipped:
             self.skip_columns(skipped)
-        for state, skip in zip(self.states, skipped or [0] * len(self.states), strict=True):
+        for state, skip in zip(self.states, skipped or repeat(0), strict=False):
             state.length += tokens - skip
+        for state in self.states if self.is_sliding else ():
             state.trim()
 
     def _write(self, keys: Tensor, values: Tensor) -> None:

@@ -49,7 +49,8 @@ class KVState:
         return sum(each.nbytes for each in self.buffers)
 
     def reserve(self, tokens: int) -> None:
-        if tokens > self.room or not self.buffers:
+        # The first test is the quick one: no ring is full before it has come round.
+        if self.length + tokens - self.origin >= self.capacity and (tokens > self.room or not self.buffers):
             self._move(self.length - self.oldest + tokens)
 
     def trim(self) -> None:

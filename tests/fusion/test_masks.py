@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from transformers.models.llama import modeling_llama
 
 from ipex_lowbit import FallbackWarning, dequantize, optimize_model
+from ipex_lowbit.fusion import call
 from ipex_lowbit.models import Block, Branch, Norm, describes, registry
 from ipex_lowbit.models.llama import gated_mlp, self_attention
 
@@ -146,3 +147,16 @@ def test_a_users_layer_inside_a_known_decoder(falls_back, monkeypatch):
         for given in (tiny.text(), tiny.text(1)):
             assert error(result(model, given), result(stock, given)) < 2e-5
             assert torch.equal(tiny.greedy(model, given), tiny.greedy(stock, given))
+
+
+@pytest.mark.parametrize(("family", "kinds"), [("llama", 1), ("gemma3", 2)])
+def test_the_layers_of_a_forward_share_their_segments(family, kinds, monkeypatch):
+    """They are made once for each kind of RoPE, or for each layer while a hook could change what they point into."""
+    (model, stock), given, made = exact(family), tiny.text(), []
+    make, real = call.LayerCall.make_segments, given["attention_mask"].bool()
+    monkeypatch.setattr(call.LayerCall, "make_segments", lambda *args: made.append(make(*args)))
+    assert error(model(**given).logits[real], stock(**given).logits[real]) < 2e-5 and len(made) == kinds
+    model.model.layers[0].register_forward_hook(lambda *args: None)
+    model(**given)
+    assert len(made) == kinds + len(model.model.layers)
+    assert_fused(model)

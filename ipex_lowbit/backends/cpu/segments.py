@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from ctypes import addressof
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...errors import Unsupported
 from ...state import KVState
-from ..step import Segment
+from ..step import Segment, SharedSegments
 from . import header
 from .abi import address, alias, array
 
@@ -57,19 +57,40 @@ def _mask(mask: Tensor, owners: list[Any]) -> header.Mask:
 
 def _table(structs: list[Any], owners: list[Any]) -> int:
     """The address of those structures in a row."""
-    table = structs[0] if len(structs) == 1 else (type(structs[0]) * len(structs))(*structs)
+    table = (type(structs[0]) * len(structs))(*structs)
     owners.append((structs, table))
     return addressof(table)
 
 
 def sequences(segments: Sequence[Segment], own_state: int | None, cross_state: int | None, owners: list[Any]) -> Any:
     """The two numbers say which state of a segment holds the past of self attention, and that of cross attention."""
-    table, rotaries, rotary_table = (header.Sequence * len(segments))(), None, None
-    for struct, segment in zip(table, segments, strict=True):
-        struct.tokens = segment.tokens
-        if states := segment.states:
+    if type(segments) is not SharedSegments:
+        described = _without_states(segments, own_state, cross_state)
+    elif (described := segments.native) is None:
+        described = segments.native = _without_states(segments, own_state, cross_state)
+    owners.append(described)
+    for struct, segment in zip(described.structs, segments, strict=True):
+        if len(states := segment.states) == 1:
+            owners.append(native := states[0].native or _state(states[0]))
+            struct.states, struct.state_count = addressof(native), 1
+        elif states:
             struct.states = _table([state.native or _state(state) for state in states], owners)
             struct.state_count = len(states)
+    return described.table
+
+
+class _Described(NamedTuple):
+    table: Any
+    structs: list[header.Sequence]  # The table's entries.
+    owners: list[Any]
+
+
+def _without_states(segments: Sequence[Segment], own_state: int | None, cross_state: int | None) -> _Described:
+    table, rotaries, rotary_table = (header.Sequence * len(segments))(), None, None
+    structs, owners = table[:], list[Any]()
+    for struct, segment in zip(structs, segments, strict=True):
+        struct.tokens = segment.tokens
+        if states := segment.states:
             if own_state is not None:
                 struct.past = states[own_state].length
             if cross_state is not None:
@@ -91,4 +112,4 @@ def sequences(segments: Sequence[Segment], own_state: int | None, cross_state: i
             if visible.dtype != torch.bool:
                 raise Unsupported(f"the visible keys are {visible.dtype}")
             struct.visible, struct.visible_count = address(visible), visible.numel()
-    return table
+    return _Described(table, structs, owners)
