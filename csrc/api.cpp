@@ -104,6 +104,14 @@ i64 lb_gather(i64 level, i64 threads, const Linear* table, const float* codebook
   return kDone;
 }
 
+i64 lb_draw(i64 level, i64 threads, Draw* draw) {
+  Checks checks(kLevels, level, threads);
+  checks.draw_call(draw);
+  if (checks.status()) return checks.status();
+  paused.resume = 0;
+  return kBuilt[level]->draw(*draw);
+}
+
 double lb_read_rate(i64 level, i64 threads, const void* data, i64 bytes) {
   Checks checks(kLevels, level, threads);
   checks.read_call(data, bytes);

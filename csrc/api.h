@@ -1,4 +1,4 @@
-// The C interface of the native core. ipex_lowbit/backends/cpu/abi.py declares the same structures, and
+// The C interface of the native core. ipex_lowbit/backends/cpu/header.py declares the same structures, and
 // compares them with `lb_layout` when it loads the library.
 //
 // Every field is eight bytes wide, so no compiler pads a struct. Each function checks its arguments first
@@ -14,8 +14,8 @@ namespace lb {
 using i64 = std::int64_t;
 using u8 = std::uint8_t;
 
-constexpr i64 kAbiVersion = 3;
-constexpr i64 kMaxHeadDim = 512, kMaxOutliers = 32;
+constexpr i64 kAbiVersion = 4;
+constexpr i64 kMaxHeadDim = 512, kMaxOutliers = 32, kTwisterWords = 624;
 
 enum Level : i64 { kPortable, kAvx2, kAvxVnni, kAvx512Vnni, kLevelCount };
 enum DType : i64 { kF32, kF16, kBF16, kBool };
@@ -178,6 +178,19 @@ struct Step {
   i64* best;  // If given, it gets the place of each row's first largest logit, or -1 if the row has a NaN.
 };
 
+// One token for each row of scores, as torch.multinomial would draw it from the same generator.
+struct Draw {
+  const float* scores;
+  i64 rows, vocabulary;
+  double temperature;
+  i64 top_k;
+  double top_p;
+  // The generator: kTwisterWords words of 32 bits, and how many of them are used up. The call moves both on.
+  i64* words;
+  i64 words_used;
+  i64* tokens;  // A row gets -1 if it allows no draw, or if top-p would part tokens that tie.
+};
+
 // A structure's size, a field's offset or a constant's value.
 struct LayoutEntry {
   const char* name;
@@ -189,6 +202,7 @@ struct Kernels {
   Status (*linear)(const Linear&, Array input, Array output, i64 tokens, int threads);
   Status (*quantize)(const Linear& target, Array source, const float* importance, int threads);
   void (*gather)(const Linear&, const float* codebook, const i64* ids, i64 count, Array output, int threads);
+  Status (*draw)(Draw&);
   double (*read_rate)(const void* data, i64 bytes, int threads);
   double (*multiply_rate)(int threads);
 };
@@ -203,7 +217,7 @@ LB_EXPORT const lb::LayoutEntry* lb_layout();
 // return a Status.
 LB_EXPORT lb::i64 lb_levels();
 // A long step pauses now and then, so that Python can take a signal. The same thread then passes the positive
-// result as `resume`, with the same other arguments and no other step or linear call in between.
+// result as `resume`, with the same other arguments and no other step, linear or draw call in between.
 LB_EXPORT lb::i64 lb_step(lb::i64 level, lb::i64 threads, const lb::Stack*, const lb::Step*, lb::i64 resume);
 LB_EXPORT lb::i64 lb_linear(lb::i64 level, lb::i64 threads, const lb::Linear*, void* input, void* output,
                             lb::DType dtype, lb::i64 tokens);
@@ -211,6 +225,7 @@ LB_EXPORT lb::i64 lb_quantize(lb::i64 level, lb::i64 threads, const lb::Linear* 
                               lb::DType dtype, const float* importance);
 LB_EXPORT lb::i64 lb_gather(lb::i64 level, lb::i64 threads, const lb::Linear*, const float* codebook,
                             const lb::i64* ids, lb::i64 count, void* output, lb::DType dtype);
+LB_EXPORT lb::i64 lb_draw(lb::i64 level, lb::i64 threads, lb::Draw*);
 // The machine's limits, in bytes and int8 multiply-adds per second, or a negative Status.
 LB_EXPORT double lb_read_rate(lb::i64 level, lb::i64 threads, const void* data, lb::i64 bytes);
 LB_EXPORT double lb_multiply_rate(lb::i64 level, lb::i64 threads);

@@ -39,6 +39,14 @@ class Checks {
     check_floats(output, count);
   }
 
+  void draw_call(const Draw* draw) {
+    if (!require(draw, kNullPointer)) return;
+    require(is_size(draw->rows) && is_size(draw->vocabulary) && fits(draw->rows, draw->vocabulary), kBadSize);
+    require(within(draw->top_k, 1, draw->vocabulary) && within(draw->words_used, 0, kTwisterWords), kBadSize);
+    require(draw->temperature > 0, kBadSize);
+    require(draw->scores && draw->words && draw->tokens, kNullPointer);
+  }
+
   void read_call(const void* data, i64 bytes) {
     require(data, kNullPointer);
     require(within(bytes, 1, kMaxElements), kBadSize);

@@ -52,6 +52,9 @@ constexpr LayoutEntry kLayout[] = {
         LB_FIELD(Step, input), LB_FIELD(Step, output), LB_FIELD(Step, source),
         LB_FIELD(Step, mlp_row_scale), LB_FIELD(Step, logit_tokens), LB_FIELD(Step, logit_count),
         LB_FIELD(Step, logits), LB_FIELD(Step, best),
+    LB_SIZE(Draw), LB_FIELD(Draw, scores), LB_FIELD(Draw, rows), LB_FIELD(Draw, vocabulary),
+        LB_FIELD(Draw, temperature), LB_FIELD(Draw, top_k), LB_FIELD(Draw, top_p), LB_FIELD(Draw, words),
+        LB_FIELD(Draw, words_used), LB_FIELD(Draw, tokens),
     LB_CONSTANT(kPortable), LB_CONSTANT(kAvx2), LB_CONSTANT(kAvxVnni), LB_CONSTANT(kAvx512Vnni),
         LB_CONSTANT(kLevelCount),
     LB_CONSTANT(kF32), LB_CONSTANT(kF16), LB_CONSTANT(kBF16), LB_CONSTANT(kBool),
@@ -70,7 +73,7 @@ constexpr LayoutEntry kLayout[] = {
     LB_CONSTANT(kSilu), LB_CONSTANT(kGelu), LB_CONSTANT(kGeluTanh),
     LB_CONSTANT(kNoGate), LB_CONSTANT(kOwnGate), LB_CONSTANT(kPackedGate),
     LB_CONSTANT(kAttention), LB_CONSTANT(kMlp),
-    LB_CONSTANT(kMaxHeadDim), LB_CONSTANT(kMaxOutliers),
+    LB_CONSTANT(kMaxHeadDim), LB_CONSTANT(kMaxOutliers), LB_CONSTANT(kTwisterWords),
     {nullptr, 0, false},
 };
 // clang-format on

@@ -1,5 +1,6 @@
 """The private names of torch that the package relies on."""
 
+import ctypes
 from typing import Any
 
 import torch
@@ -48,6 +49,34 @@ def int8_matmul(a: Tensor, b: Tensor) -> Tensor:
 
 def int4_matmul(x: Tensor, codes: Tensor, group_size: int, scales: Tensor, zeros: Tensor) -> Tensor:
     return torch.ops.aten._weight_int4pack_mm_with_scales_and_zeros(x, codes, group_size, scales, zeros)
+
+
+TWISTER_WORDS = 624
+
+
+class TwisterState(ctypes.Structure):
+    """The start of a CPU generator's `get_state()`, which is a Mersenne Twister."""
+
+    _fields_ = (
+        ("seed", ctypes.c_uint64),
+        ("left", ctypes.c_int32),
+        ("is_seeded", ctypes.c_int32),
+        ("next", ctypes.c_uint64),
+        ("words", ctypes.c_int64 * TWISTER_WORDS),
+    )
+
+    @classmethod
+    def within(cls, state: Tensor) -> "TwisterState | None":
+        """Shares the memory of a state, if that has the size that we know."""
+        return cls.from_buffer(state.numpy().data) if state.nbytes == 5056 else None
+
+    @property
+    def words_used(self) -> int:
+        return TWISTER_WORDS + 1 - self.left
+
+    @words_used.setter
+    def words_used(self, count: int) -> None:
+        self.left, self.next = TWISTER_WORDS + 1 - count, count
 
 
 ConvBase = torch.nn.modules.conv._ConvNd

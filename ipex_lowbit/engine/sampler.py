@@ -9,9 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..backends import cpu, verification
 from .history import TokenHistory
 
 Processor = Callable[[Any, Tensor], Tensor]  # From the token ids so far and the scores, to new scores.
+_HOST = torch.device("cpu")
 
 
 def _is_host_float32(scores: Tensor) -> bool:
@@ -85,12 +87,20 @@ class Sampler:
             return (scores.numpy(force=True) if _is_host_float32(scores) else scores).argmax(-1).tolist()
         if self.top_k is None:
             return torch.multinomial(scores.softmax(-1), 1, generator=self.generator)[:, 0].tolist()
+        scores = scores if _is_host_float32(scores) else scores.float().cpu()
+        if not self.final_processors and cpu.serves(scores) and _can_draw_natively():
+            return self._draw_natively(scores) or self._draw(scores)
+        return self._draw(scores)
+
+    def _draw_natively(self, scores: Tensor) -> list[int] | None:
+        core, generator = cpu.core(), self.generator or torch.default_generator
+        assert core is not None and self.top_k is not None
+        return cpu.draw(core, scores, self.temperature, self.top_k, self.top_p, generator)
+
+    def _draw(self, scores: Tensor) -> list[int]:
         # `torch.multinomial` divides each probability by an exponential number, and takes the largest quotient. Only
         # the candidates' numbers are worked out here, but the generator moves on as if all had been.
-        rows, is_uniform = (
-            (scores if _is_host_float32(scores) else scores.float()).numpy(force=True),
-            _exponentials_come_from_uniforms(),
-        )
+        rows, is_uniform = scores.numpy(force=True), _exponentials_come_from_uniforms()
         noise = torch.empty(rows.shape, dtype=torch.float64 if is_uniform else torch.float32, device="cpu")
         (noise.uniform_ if is_uniform else noise.exponential_)(generator=self.generator)
         chosen = []
@@ -125,3 +135,16 @@ class Sampler:
             row[tokens] = scores
             order = tokens.searchsorted(torch.from_numpy(row).sort().indices.numpy()[-len(tokens) :])
         return order[:count]
+
+
+def _compare_draws() -> list[tuple[Tensor, Tensor]]:
+    one, other = (torch.Generator("cpu").manual_seed(0) for _ in range(2))
+    native, plain = (Sampler(temperature=0.7, top_k=20, top_p=0.9, generator=each) for each in (one, other))
+    scores = verification.sample(8, 999)
+    same = [native._draw_natively(scores) == plain._draw(scores), torch.equal(one.get_state(), other.get_state())]
+    return [(torch.tensor(same, device="cpu"), torch.ones(2, device="cpu"))]
+
+
+def _can_draw_natively() -> bool:
+    """The core makes torch's random numbers itself, so this build of torch must agree with it."""
+    return _exponentials_come_from_uniforms() and verification.verified("The native draw", _HOST, _compare_draws)

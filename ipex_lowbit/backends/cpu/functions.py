@@ -15,6 +15,7 @@ _SIGNATURES = {
     "linear": (c_int64, POINTER(header.Linear), c_void_p, c_void_p, c_int64, c_int64),
     "quantize": (c_int64, POINTER(header.Linear), c_void_p, c_int64, c_void_p),
     "gather": (c_int64, POINTER(header.Linear), c_void_p, c_void_p, c_int64, c_void_p, c_int64),
+    "draw": (c_int64, POINTER(header.Draw)),
     "read_rate": (c_double, c_void_p, c_int64),
     "multiply_rate": (c_double,),
 }
@@ -42,7 +43,8 @@ class Core:
                 function.errcheck = _checked_rate
             return functools.partial(function, header.LEVELS.index(level_name))
 
-        self.step, self.linear, self.quantize, self.gather, self.read_rate, self.multiply_rate = map(bind, _SIGNATURES)
+        self.step, self.linear, self.quantize, self.gather, self.draw, *rates = map(bind, _SIGNATURES)
+        self.read_rate, self.multiply_rate = rates
 
     def multiply(self, matrix: header.Linear, rows: int, x: Tensor) -> Tensor:
         """Multiplies contiguous [..., cols] activations by a matrix of `rows`."""

@@ -12,10 +12,11 @@ from ...spec.checks import MAX_HEAD_DIM
 from ...spec.probes import ACTIVATIONS
 from ...state.codecs import CODECS
 from ...state.outliers import MAX_OUTLIERS
+from ...torch_internals import TWISTER_WORDS
 
-VERSION = 3
+VERSION = 4
 _STRUCTURES: list[Any] = []
-_CONSTANTS = {"kMaxHeadDim": MAX_HEAD_DIM, "kMaxOutliers": MAX_OUTLIERS}
+_CONSTANTS = {"kMaxHeadDim": MAX_HEAD_DIM, "kMaxOutliers": MAX_OUTLIERS, "kTwisterWords": TWISTER_WORDS}
 
 
 def _enumerate(keys: Any, names: str, first: int = 0, step: int = 1) -> dict[Any, int]:
@@ -102,6 +103,10 @@ Sequence = _structure(
 Step = _structure(
     "Step", sequences=POINTER(Sequence), sequence_count=_INT, ids=_POINTER, input=Array, output=Array, source=Array,
     mlp_row_scale=Array, logit_tokens=_POINTER, logit_count=_INT, logits=_POINTER, best=_POINTER,
+)
+Draw = _structure(
+    "Draw", scores=_POINTER, rows=_INT, vocabulary=_INT, temperature=c_double, top_k=_INT, top_p=c_double,
+    words=_POINTER, words_used=_INT, tokens=_POINTER,
 )
 # fmt: on
 

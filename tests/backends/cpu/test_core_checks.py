@@ -40,6 +40,17 @@ class Calls:
         self.x, self.ids, self.format = torch.randn(20, 40), torch.tensor([0, 19, 3]), FORMATS["sym_int4"]
         self.packed = self.format.quantize(self.x)
         self.matrix = structs.packed_matrix(self.format, self.packed, (20, 40))
+        self.words = torch.arange(624)
+        self.draw = header.Draw(
+            scores=self.x.data_ptr(),
+            rows=20,
+            vocabulary=40,
+            temperature=1,
+            top_k=5,
+            top_p=1,
+            words=self.words.data_ptr(),
+            tokens=self.y.data_ptr(),
+        )
         self.fields = read(self.stack, self.step)
 
     def run(self, function, **changes):
@@ -56,11 +67,12 @@ class Calls:
                 "output": y,
                 "dtype": 0,
             },
+            "draw": {"draw": self.draw},
             "read_rate": {"input": x, "bytes": self.x.nbytes},
             "multiply_rate": {},
         }[function]
         arguments = {"level": 0, "threads": 1} | arguments
-        edited = (self.stack, self.step) if function == "step" else (matrix,)
+        edited = {"step": (self.stack, self.step), "draw": (self.draw,)}.get(function, (matrix,))
         assert set(changes) <= {*arguments, *places(*edited)}
         raw = getattr(library.cores()["portable"], function).func
         with editing(changes, *edited):
@@ -73,7 +85,7 @@ class Calls:
         assert (self.y == 7).all() and torch.equal(self.packed, packed)
 
 
-KERNELS = ("step", "linear", "quantize", "gather")
+KERNELS = ("step", "linear", "quantize", "gather", "draw")
 
 
 @pytest.mark.parametrize("function", [*KERNELS, "read_rate", "multiply_rate"])
@@ -122,6 +134,17 @@ def test_counts_scales_and_ids():
         calls.ids[2] = bad
         calls.assert_refused("gather", "token id")
     assert calls.run("linear", tokens=0, input=None, output=None) == calls.run("gather", count=0, ids=None) == 0
+
+
+def test_a_draw():
+    calls = Calls()
+    for name, beyond in {"rows": 0, "vocabulary": 4, "top_k": 41, "words_used": 625}.items():
+        for size in (beyond, -1, *HUGE):
+            calls.assert_refused("draw", "size", **{name: size})
+    for temperature in (0, -1, float("nan")):
+        calls.assert_refused("draw", "size", temperature=temperature)
+    for name in ("draw", "scores", "words", "tokens"):
+        calls.assert_refused("draw", "null", **{name: None})
 
 
 def test_every_enumeration_of_a_step():
