@@ -40,6 +40,10 @@ extern "C" __declspec(dllimport) int __stdcall SwitchToThread();
 #define LB_EXPORT __attribute__((visibility("default")))
 #endif
 
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
+
 #if defined(_OPENMP)
 #include <omp.h>
 #endif
@@ -171,6 +175,17 @@ inline CpuFeatures cpu_features() {
 inline bool prefetch_once_is_fast() {
   static const bool fast = cpu_features().amd;
   return fast;
+}
+
+// Asks for huge pages within that memory, where the system has them.
+inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] std::uintptr_t bytes) {
+#if defined(MADV_HUGEPAGE)
+  constexpr std::uintptr_t kHugePage = 2 << 20;
+  const std::uintptr_t start = reinterpret_cast<std::uintptr_t>(data);
+  const std::uintptr_t first = (start + kHugePage - 1) / kHugePage * kHugePage,
+                       end = (start + bytes) / kHugePage * kHugePage;
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
 }
 
 }  // namespace

@@ -22,6 +22,7 @@ class Scratch {
       scratch.data_ = std::malloc(size + kScratchAlignment);
       if (!scratch.data_) return 0;
       scratch.size_ = size;
+      prefer_huge_pages(scratch.data_, size);  // A strip of a matmul touches one small page for each token.
     }
     return round_up(i64(reinterpret_cast<std::uintptr_t>(scratch.data_)), kScratchAlignment);
   }

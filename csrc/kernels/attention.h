@@ -141,10 +141,10 @@ class AttentionSublayer {
 
   void enter_source(Team& team, i64 first) const {
     const i64 count = lesser(source_chunk_, total_.source - first), cols = op_.qkv[1].cols;
-    multiplier_.project(
+    multiplier_.project_to(
         team, source_readers_, count,
-        [&](i64 t) { source_readers_.put(t, advance(step_.source, (first + t) * cols)); },
-        StoreRows{floats(qkv_), qkv_stride_});
+        [&](i64 t) { source_readers_.put(t, advance(step_.source, (first + t) * cols)); }, floats(qkv_),
+        qkv_stride_);
     team.each(count, [&](i64 t) {
       const auto [view, start] = find(&SequenceStart::source, first + t);
       float* keys = qkv_ + t * qkv_stride_;
@@ -157,9 +157,9 @@ class AttentionSublayer {
   void enter(Team& team, i64 first) const {
     const i64 count = lesser(frame_.chunk, total_.token - first);
     if (count == 1) team.upcoming = lb::first_reads(team, &op_.out, 1);
-    multiplier_.project(
+    multiplier_.project_to(
         team, qkv_readers_, count, [&](i64 t) { qkv_readers_.put(t, frame_.normed(first + t)); },
-        StoreRows{floats(qkv_), qkv_stride_});
+        floats(qkv_), qkv_stride_);
     if (places_in_task_) return;
     team.each(count, [&](i64 t) {
       const auto [view, start] = find(&SequenceStart::token, first + t);

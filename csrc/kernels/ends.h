@@ -66,7 +66,8 @@ class Head {
       if (cap) logits = rounded(rounded(tanh(rounded(logits / splat(cap)))) * cap);
       store(floats(step_.logits + (first + t) * vocabulary), column, end, logits);
     };
-    multiplier_.project(team, readers_, lesser(chunk_, step_.logit_count - first), put_normed, store_logits);
+    multiplier_.project(team, readers_, lesser(chunk_, step_.logit_count - first), put_normed, store_logits,
+                        {{floats(step_.logits + first * vocabulary)}, vocabulary});
     if (!step_.best) return;
     team.each(lesser(chunk_, step_.logit_count - first), [&](i64 t) {
       step_.best[first + t] = first_largest(step_.logits + (first + t) * vocabulary, vocabulary);

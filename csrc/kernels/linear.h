@@ -14,16 +14,6 @@ constexpr i64 chunk_size(i64 tokens) {
 
 constexpr i64 strips_in(i64 rows) { return ceil_div(rows, kStrip); }
 
-// Takes a projection's outputs to rows of `stride` numbers, the readers' outputs side by side.
-struct StoreRows {
-  Array out;
-  i64 stride;
-
-  LB_INLINE void operator()(i64 token, i64 column, i64 end, F sums) const {
-    store(advance(out, token * stride), column, end, sums);
-  }
-};
-
 // Stands for the `fill` of a projection whose inputs are in place already.
 struct Filled {
   void operator()(i64) const {}
@@ -63,16 +53,19 @@ class Multiplier {
         expanded_(arena.take_own<u8>(expanded_bytes(widest_input))) {}
 
   // [tokens][32] outputs of one reader, which last until the slot is used again.
-  float* strip(const Readers& readers, int index, i64 first_row, i64 tokens, int slot = 0) const {
+  float* strip(const Readers& readers, int index, i64 first_row, i64 tokens, int slot = 0,
+               const Destinations& destinations = {}) const {
     float* sums = sums_ + slot * slot_size_;
-    multiply_strip(readers.linear(index), first_row, readers.input(index), tokens, sums, expanded_);
+    multiply_strip(readers.linear(index), first_row, readers.input(index), tokens, sums, expanded_,
+                   destinations);
     return sums;
   }
 
   // Calls fill(token) to put each token into `readers`, and multiplies. The outputs go sixteen at a time to
   // emit(token, column, end, sums), where those from column `end` on have no meaning.
   template <class Fill, class Emit>
-  void project(Team& team, const Readers& readers, i64 tokens, Fill fill, Emit emit) const {
+  void project(Team& team, const Readers& readers, i64 tokens, Fill fill, Emit emit,
+               const Destinations& destinations) const {
     auto streamed = [&](int index) { return tokens == 1 && readers.linear(index).format != kDense; };
     auto tasks_of = [&](int index) {
       const i64 rows = readers.linear(index).rows;
@@ -97,11 +90,20 @@ class Multiplier {
           emit(0, column + panels.first_row(s), end, load(sums + s * kLanes));
         return;
       }
-      const float* sums = strip(readers, index, task * kStrip, tokens);
+      const float* sums =
+          strip(readers, index, task * kStrip, tokens, 0, destinations.from_column(column + task * kStrip));
       for (i64 token = 0; token < tokens; ++token)
         for (int half = 0; half < kStrip; half += kLanes, sums += kLanes)
           emit(token, column + task * kStrip + half, end, load(sums));
     });
+  }
+
+  // The same, with the outputs stored in rows of `stride` numbers, the readers' outputs side by side.
+  template <class Fill>
+  void project_to(Team& team, const Readers& readers, i64 tokens, Fill fill, Array out, i64 stride) const {
+    auto emit = [&](i64 token, i64 column, i64 end, F sums)
+                    LB_LAMBDA { store(advance(out, token * stride), column, end, sums); };
+    project(team, readers, tokens, fill, emit, {{out}, stride});
   }
 
  private:
@@ -126,10 +128,10 @@ inline Status run_linear(const Linear& linear, Array input, Array output, i64 to
     Readers readers(&linear, 1);
     const Multiplier multiplier = allocate(arena, readers);
     for (i64 first = 0; first < tokens; first += chunk) {
-      multiplier.project(
+      multiplier.project_to(
           team, readers, lesser(chunk, tokens - first),
           [&](i64 t) { readers.put(t, advance(input, (first + t) * linear.cols)); },
-          StoreRows{advance(output, first * linear.rows), linear.rows});
+          advance(output, first * linear.rows), linear.rows);
     }
   });
   Scratch::trim();

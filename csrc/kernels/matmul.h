@@ -123,13 +123,35 @@ LB_NOINLINE void float_tile(const u8* block, i64 panel_stride, i64 blocks, const
                LB_LAMBDA { store(out + t * kStrip + p * kLanes, kScaled ? scaled[t][p] : sums[t][p]); });
 }
 
+// The rows, `stride` numbers apart, that a strip's outputs will be added to or stored in. Each token's part
+// is fetched while its sums are made, because no hardware prefetcher follows so long a stride.
+struct Destinations {
+  Array rows[2];
+  i64 stride;
+
+  Destinations from_column(i64 column) const {
+    Destinations moved = *this;
+    for (Array& each : moved.rows)
+      if (each.data) each = advance(each, column);
+    return moved;
+  }
+
+  LB_INLINE void fetch(i64 first_token, i64 end_token) const {
+    for (const Array& each : rows)
+      for (i64 token = first_token; each.data && token < end_token; ++token)
+        for (int half = 0; half < kStrip; half += kLanes)
+          prefetch_far(each.data, (token * stride + half) * size_of(each.dtype));
+  }
+};
+
 // `next` is the strip that this thread is likely to need next. It is fetched evenly during this one.
 template <class Codec>
 void multiply_panels(const u8* weights, i64 panel_stride, i64 blocks, const Input& input, i64 tokens,
-                     float* out, const u8* next, i64 next_bytes) {
+                     float* out, const u8* next, i64 next_bytes, const Destinations& destinations) {
   const i64 tile = input.tile(), tiles = ceil_div(tokens, tile);
   const i64 step = round_up(ceil_div(next_bytes, 2 * tiles * blocks), 32);
   for (i64 token = 0, fetched = 0; token < tokens; token += tile) {
+    destinations.fetch(token, lesser(token + tile, tokens));
     with_count<kTileTokens>(lesser(tile, tokens - token), [&](auto count) {
       constexpr int kTokens = decltype(count)::value, kPanels = kManyRegisters ? 2 : 1;
       for (int p = 0; p < 2; p += kPanels) {
@@ -197,7 +219,7 @@ constexpr i64 expanded_bytes(i64 cols) { return 2 * panel_bytes<Expanded<255, tr
 // out[token][0..31] = rows first_row.. of the linear, with its bias. `first_row` is a multiple of 16. Outputs
 // past the last row hold no meaning.
 LB_NOINLINE void multiply_strip(const Linear& linear, i64 first_row, const Input& input, i64 tokens,
-                                float* out, u8* expanded) {
+                                float* out, u8* expanded, const Destinations& destinations) {
   if (linear.format == kDense) multiply_dense(linear, first_row, input, tokens, out);
   with_codec(linear.format, [&](auto codec) {
     using Codec = decltype(codec);
@@ -215,11 +237,11 @@ LB_NOINLINE void multiply_strip(const Linear& linear, i64 first_row, const Input
             Wide::template fill<Codec>(expanded + (p * blocks + b) * Wide::kBytes,
                                        weights + p * stride + b * Codec::kBytes);
         return multiply_panels<Wide>(expanded, blocks * Wide::kBytes, blocks, input, tokens, out, next,
-                                     next_bytes);
+                                     next_bytes, destinations);
       }
     }
     if constexpr (kDecodesInTile<Codec>)
-      multiply_panels<Codec>(weights, stride, blocks, input, tokens, out, next, next_bytes);
+      multiply_panels<Codec>(weights, stride, blocks, input, tokens, out, next, next_bytes, destinations);
   });
   if (!linear.bias.data) return;
   for (int half = 0; half < kStrip; half += kLanes) {

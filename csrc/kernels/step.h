@@ -19,7 +19,11 @@ class Parts {
     const i64 numbers = tokens_ * stack.width;
     output_ = step.output;
     if (!output_.data) output_.data = arena_.take<u8>(numbers * size_of(output_.dtype));
-    for (Array& sums : within_layer_) sums = floats(arena_.take<float>(numbers));
+    bool has_long_layer = false;
+    for (i64 i = 1; i < stack.sublayer_count; ++i)
+      has_long_layer |= !stack.sublayers[i - 1].ends_layer && !stack.sublayers[i].ends_layer;
+    within_layer_[0] = floats(arena_.take<float>(numbers));
+    within_layer_[1] = floats(arena_.take<float>(has_long_layer ? numbers : 0));
     starts_ = arena_.take_own<SequenceStart>(step.sequence_count);
     if (arena.only_measures()) starts_ = nullptr;
     rows_.target = stack.embedding ? output_ : step.input;
@@ -87,7 +91,7 @@ class Parts {
   const Step& step_;
   Arena arena_;
   i64 tokens_ = 0, part_ = 0, attentions_ = 0;
-  Array output_, within_layer_[2];  // The second is touched only by a layer of more than two sublayers.
+  Array output_, within_layer_[2];  // The second is only for a layer of more than two sublayers.
   HiddenRows rows_{};
   SequenceStart* starts_;
 };

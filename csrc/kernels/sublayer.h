@@ -46,10 +46,15 @@ class SublayerFrame {
                        Fill fill) const {
     team.upcoming = next_reads;
     const bool later = needs_whole_rows();
-    multiplier.project(team, readers, count, fill, [&](i64 t, i64 column, i64 end, F update) LB_LAMBDA {
+    const Array residual = advance(rows_.residual, first * width_),
+                target = advance(rows_.target, first * width_);
+    auto emit = [&](i64 t, i64 column, i64 end, F update) LB_LAMBDA {
       if (later) return store(floats(updates_ + t * stride_), column, end, update);
-      store(advance(rows_.target, (first + t) * width_), column, end, sum(first + t, column, update, gate_));
-    });
+      store(advance(target, t * width_), column, end, sum(first + t, column, update, gate_));
+    };
+    multiplier.project(
+        team, readers, count, fill, emit,
+        later ? Destinations{{floats(updates_)}, stride_} : Destinations{{residual, target}, width_});
     if (!later) return;
     team.each(count, [&](i64 t) {
       add_row(first + t, updates_ + t * stride_, row_scale_.data ? scalar(row_scale_, first + t) : 1);
