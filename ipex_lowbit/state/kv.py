@@ -30,6 +30,12 @@ class KVState:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"native": None}
 
+    def __copy__(self) -> "KVState":
+        """Shares the buffers. It is quicker than the default, and mllama's forward causes one for each layer."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
     @property
     def oldest(self) -> int:
         """The first token that is still held."""
