@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .base import Format
+from .base import PANEL, Format, ceil_div
 
 W8A8_SCALES = ("input_scale", "static_scale")
 
@@ -71,6 +71,14 @@ class PackedMatrix:
         """Returns the values as float32 [rows, cols]."""
         values = self.format.dequantize(self.packed(), self.cols)
         return values * self.scales["input_scale"] if self.scales else values
+
+    def expert(self, number: int, rows: int) -> "PackedMatrix":
+        """Returns one of the matrices of `rows` that this one stacks, each padded with zeros to whole panels.
+
+        It shares the stack's bytes, and keeps its padding rows.
+        """
+        padded = ceil_div(rows, PANEL) * PANEL
+        return PackedMatrix(self.format, self.cols, self.packed()[number * padded : (number + 1) * padded])
 
     def with_data(self, data: Tensor) -> "PackedMatrix":
         """Returns the same matrix backed by `data`, which is another copy of its bytes."""
