@@ -12,12 +12,14 @@ from .errors import Unsupported
 from .fusion.guards import ENGINE_SLOT
 from .fusion.layer import fused_forward
 from .models import is_described
-from .nn.convert import has_matrix
-from .nn.packed import packed_weight
+from .nn.slots import has_matrix, slots_of
 from .nn.weight import PackedWeight
 from .quantize.config import LowBitConfig, config_of
-from .quantize.packing import expert_weights
+from .quantize.packing import float_stacks
 from .quantize.selection import select
+from .quantize.sensitive import sensitive_modules
+
+_FLOAT_SINCE = "it was added or given float values after the model was optimized, or was saved as floats"
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,7 +31,7 @@ class Report:
     quantized_fraction: float  # The share of all parameters, by count.
     fallback_calls: int
     kv_cache: str | None
-    formats: dict[str, str]  # This and the next three are keyed by module name.
+    formats: dict[str, str]  # This and the next three are keyed by the name of a module or a stack of experts.
     format_reasons: dict[str, str]
     unfused: dict[str, str]
     left_float: dict[str, str]
@@ -107,27 +109,28 @@ def explain(model: nn.Module) -> Report:
     fallbacks = sum(
         (forward.fallbacks for layer in blocks.values() if (forward := fused_forward(layer))), Counter[str]()
     )
-    selection = select(root, config or LowBitConfig())
+    selection, sensitive = select(root, config or LowBitConfig()), sensitive_modules(model)
 
     formats, left_float, counts, sizes = {}, {}, {}, {}
     for name, module in model.named_modules():
-        if (weight := packed_weight(module)) is not None:
-            matrix = weight.matrix
-            formats[name], counts[id(matrix.tie)] = matrix.format.name, weight.numel()
-            sizes[id(matrix.tie), matrix.device] = matrix.nbytes
-        elif has_matrix(module):
-            left_float[name] = selection.kept.get(
-                name.removeprefix(prefix), "it was added or given float values after the model was optimized"
-            )
-        elif any(parameter.ndim > 1 for parameter in module.parameters(recurse=False)):
-            left_float[name] = f"{type(module).__name__} has no packed form"
-    left_float.update(dict.fromkeys(expert_weights(model), "stacked expert weights have no packed form"))
+        for slot in slots_of(module):
+            key = slot.name(name)
+            if (weight := slot.packed) is not None:
+                matrix = weight.matrix
+                formats[key], counts[id(matrix.tie)] = matrix.format.name, weight.numel()
+                sizes[id(matrix.tie), matrix.device] = matrix.nbytes
+            else:
+                left_float[key] = selection.kept.get(key.removeprefix(prefix), _FLOAT_SINCE)
+        if not slots_of(module) and any(parameter.ndim > 1 for parameter in module.parameters(recurse=False)):
+            left_float[name] = sensitive.get(module, f"{type(module).__name__} has no packed form")
+    for name in float_stacks(model):
+        left_float.setdefault(name, "only experts behind transformers' experts interface have a packed form")
     floats = [
         parameter
         for parameter in model.parameters()
         if parameter.is_floating_point() and type(parameter) is not PackedWeight
     ]
-    slot = next((vars(module)[ENGINE_SLOT] for module in model.modules() if ENGINE_SLOT in vars(module)), None)
+    engine = next((vars(module)[ENGINE_SLOT] for module in model.modules() if ENGINE_SLOT in vars(module)), None)
     quantized = sum(counts.values())
     devices = dict.fromkeys(parameter.device for parameter in model.parameters()) or {torch.device("cpu"): None}
     return Report(
@@ -142,13 +145,13 @@ def explain(model: nn.Module) -> Report:
         format_reasons={
             prefix + name: target.note
             for target in selection.targets
-            for name in target.modules
+            for name in target.slots
             if target.note and prefix + name in formats
         },
         unfused=unfused,
         left_float=left_float,
         fallbacks=dict(fallbacks),
         notes=[note for device in devices for note in backends.notes_for(device)],
-        decode_loop=slot and slot.loop,
-        decode_loop_reason=slot and slot.reason,
+        decode_loop=engine and engine.loop,
+        decode_loop_reason=engine and engine.reason,
     )

@@ -22,7 +22,7 @@ from transformers.utils import output_capturing
 from transformers.utils.logging import tqdm
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from .introspection import is_patched
+from .introspection import home_of, is_patched, with_wrappers
 
 __all__ = [
     "Cache",
@@ -288,3 +288,36 @@ def unmark_quantized(model: PreTrainedModel) -> None:
         model.hf_quantizer.remove_quantization_config(model)
     for name in ("_is_quantized", "quantization_config"):  # A base model shares the config of the model around it.
         vars(model.config).pop(name, None)
+
+
+# The experts interface, which `use_experts_implementation` gives a class.
+
+
+def is_experts(module: nn.Module) -> bool:
+    return "_is_expert_parallel" in vars(module) and "has_gate" in vars(module)
+
+
+def has_interface_forward(experts_class: Any) -> bool:
+    """Whether a class of experts lets its config choose the forward, which shows that the generic one serves it."""
+    functions = with_wrappers(experts_class.forward)
+    return any(home_of(each) == "transformers.integrations.moe" for each in functions)
+
+
+def expert_activation(experts: Any, projected: Tensor) -> Tensor:
+    return experts._apply_gate(projected) if experts.has_gate else experts.act_fn(projected)
+
+
+def post_expert_norm(experts: Any, rows: Tensor, ids: Tensor) -> Tensor:
+    return experts._apply_post_expert_norm(rows, ids) if experts.has_post_expert_norm else rows
+
+
+def is_converter(transform: Any) -> bool:
+    """Whether a step of a model's conversion mapping changes tensors, as by stacking them, and not only their names."""
+    return hasattr(transform, "operations")
+
+
+def with_first_operation(converter: Any, wrap: Callable[[ConversionOps], ConversionOps]) -> Any:
+    """A copy of a converter in which the operation that receives the checkpoint's tensors is wrapped."""
+    twin = copy.deepcopy(converter)
+    twin.operations = [wrap(twin.operations[0]), *twin.operations[1:]]
+    return twin

@@ -62,12 +62,8 @@ def _weight_files(folder: Path) -> list[str]:
 def _expected_shapes(model: nn.Module, groups: list[stored.PackedGroup]) -> dict[str, tuple[int, ...]]:
     shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict(keep_vars=True).items()}
     for group in groups:
-        shapes.update({_key(name, leaf): shape for name in group.modules for leaf, shape in group.shapes.items()})
+        shapes.update(group.all_shapes)
     return shapes
-
-
-def _key(module_name: str, leaf: str) -> str:
-    return f"{module_name}.{leaf}" if module_name else leaf
 
 
 def _is_empty(model: nn.Module) -> bool:
@@ -115,12 +111,12 @@ def load_low_bit(model: Model, folder: str | os.PathLike[str]) -> Model:
                 {key: mapped.copy_out(opened.get_tensor(key)) for key in set(opened.keys()) & set(keys.values())}
             )
     stored.refuse_if_replaced(files, file_versions)
-    packed = {_key(name, leaf) for group in groups for name in group.modules for leaf in group.shapes}
+    packed = {key for group in groups for key in group.all_shapes}
     floats = (tensors[keys[name]] for name, _ in model.named_parameters() if name in keys and name not in packed)
     dtype = next((tensor.dtype for tensor in floats if tensor.is_floating_point()), None)
     for group in groups:
-        name, module = next(iter(group.modules.items()))
-        group.install({leaf: tensors[keys[_key(name, leaf)]] for leaf in group.shapes}, dtype or module.weight.dtype)
+        name, slot = next(iter(group.slots.items()))
+        group.install([tensors[keys[key]] for key in group.shapes(name)], dtype or slot.weight.dtype)
     parameters = {key: nn.Parameter(tensor, requires_grad=False) for key, tensor in tensors.items()}
     for name, key in keys.items():
         if name not in packed:

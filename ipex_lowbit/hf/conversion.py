@@ -7,11 +7,12 @@ from torch import nn
 from ..errors import FallbackWarning
 from ..fusion.install import fuse, unfuse
 from ..nn.casts import protect_rope
-from ..nn.convert import has_matrix, match_class
+from ..nn.convert import match_class, why_not_packable
 from ..nn.host import keep_on_host
 from ..nn.patches import set_patch_matmuls
+from ..nn.slots import named_slots
 from ..quantize.config import LowBitConfig, config_of
-from ..quantize.packing import expert_weights
+from ..quantize.packing import float_stacks
 from ..quantize.selection import token_embeddings
 from . import methods
 from .saving import record_contents
@@ -19,7 +20,7 @@ from .saving import record_contents
 
 def finish(model: nn.Module, config: LowBitConfig) -> None:
     """Does all that follows the packing of the weights. Running it again changes only what the config changed."""
-    for module in filter(has_matrix, model.modules()):
+    for module in model.modules():
         match_class(module)
     record_contents(model, config)
     for embedding in token_embeddings(model):
@@ -34,8 +35,14 @@ def finish(model: nn.Module, config: LowBitConfig) -> None:
     else:
         unfuse(model)
     methods.attach(model, config)
-    if config.low_bit is not None and (experts := expert_weights(model)):
+    if config.low_bit is not None:
+        _warn_of_float_experts(model)
+
+
+def _warn_of_float_experts(model: nn.Module) -> None:
+    packable = {name for name, slot in named_slots(model) if slot.is_stack and not why_not_packable(slot)}
+    if experts := {name: stack for name, stack in float_stacks(model).items() if name not in packable}:
         size = sum(parameter.nbytes for parameter in experts.values())
         share = size / sum(parameter.nbytes for parameter in model.parameters())
         message = f"{len(experts)} stacked expert tensors stay float: {size / 1e6:,.1f} MB, {share:.0%} of the model."
-        warnings.warn(message, FallbackWarning, stacklevel=3)
+        warnings.warn(message, FallbackWarning, stacklevel=4)

@@ -10,9 +10,10 @@ from transformers import PreTrainedModel
 from .. import transformers_internals as internals
 from ..fusion.install import unfuse
 from ..nn.casts import protect_rope
-from ..nn.convert import as_matrix, has_matrix, match_class
+from ..nn.convert import match_class
 from ..nn.host import keep_on_host
 from ..nn.patches import set_patch_matmuls
+from ..nn.slots import Slot
 from ..nn.weight import PackedWeight
 from ..quantize.rounding_twice import remember_rounded
 from ..quantize.selection import token_embeddings
@@ -45,10 +46,10 @@ def make_stock(model: Model, dtype: torch.dtype) -> Model:
         if (key := (id(weight.matrix.tie), weight.transposed)) not in floats:
             floats[key] = nn.Parameter(weight.to(dtype).clone(), requires_grad=False)
         table[name] = floats[key]
-        remember_rounded(module, weight.matrix.format, as_matrix(module, floats[key]))
+        slot = Slot(module, name)
+        remember_rounded(slot, weight.matrix.format, slot.oriented(floats[key]))
     for part in model.modules():
-        if has_matrix(part):
-            match_class(part)
+        match_class(part)
         methods.detach(part)
         vars(part).pop("low_bit_config", None)
         if isinstance(part, PreTrainedModel):

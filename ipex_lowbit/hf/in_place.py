@@ -5,9 +5,10 @@ from typing import Any
 
 from torch import nn
 
-from ..nn.convert import as_matrix, install
+from ..formats.matrix import PackedMatrix
+from ..nn.convert import install
 from ..nn.host import keep_on_host
-from ..nn.packed import packed_weight, packed_weights
+from ..nn.slots import packed_weights
 from ..quantize.calibration import Calibration, calibrate
 from ..quantize.config import LowBitConfig, config_of
 from ..quantize.packing import check_kv_cache, pack
@@ -38,15 +39,16 @@ def convert_in_place(
     calibrated = Calibration() if calibration is None else calibrate(model, targets, config, calibration)
     packed = []
     for target in tqdm(targets, desc="Quantizing", delay=2):
-        module = target.distinct[0]
-        packed.append(pack(target, *calibrated.prepare(module, as_matrix(module, module.weight))))
+        slot = target.distinct[0]
+        packed.append(pack(target, *calibrated.prepare(slot.module, slot.oriented(slot.weight))))
 
     # Every check has passed by here, so a refusal never leaves the model half converted.
     for embedding in token_embeddings(model):
         keep_on_host(embedding, False)
     for target, weight in zip(targets, packed, strict=True):
-        current = target.distinct[0].weight
-        install(target.distinct, target.format, weight.to(current.device), current.dtype)
+        current, layout = target.distinct[0].weight, target.distinct[0].layout
+        matrix = PackedMatrix(target.format, layout.cols, weight.to(current.device))
+        install(target.distinct, layout.weight(matrix, current.dtype))
     calibrated.apply()
     register_with(model, config)
     finish(model, config)
@@ -77,7 +79,7 @@ def _merge_configs(earlier: LowBitConfig, config: LowBitConfig, only_kv_cache: b
 
 
 def _needs_packing(target: Target) -> bool:
-    weight = packed_weight(target.distinct[0])
+    weight = target.distinct[0].packed
     if weight is not None and weight.matrix.format is not target.format:
         raise ValueError(f"{target.name} is {weight.matrix.format} already and cannot become {target.format.name}.")
     return weight is None

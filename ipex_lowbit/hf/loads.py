@@ -1,5 +1,6 @@
 """The two ways in which transformers' loader fills a low-bit model: from floats, or from packed bytes."""
 
+import copy
 from pathlib import Path
 from typing import Any
 
@@ -8,15 +9,33 @@ from torch import Tensor, nn
 
 from .. import transformers_internals as internals
 from ..formats.matrix import PackedMatrix
-from ..nn.convert import as_matrix, install_matrix
-from ..nn.packed import matrix_shape
+from ..nn.convert import install
 from ..quantize.config import LowBitConfig
 from ..quantize.packing import pack
 from ..quantize.selection import Target, check_patterns, select
+from ..torch_internals import tree_leaves
 from . import stored
 from .config_file import read_json
 from .foreign import refuse_packed_tensors
 from .mapped import MappedFiles
+
+
+class ReleasingSources(internals.ConversionOps):
+    """Wraps a conversion that copies a checkpoint's tensors, as by stacking experts, and then releases their pages."""
+
+    def __init__(self, files: MappedFiles, operation: internals.ConversionOps) -> None:
+        self.files, self.operation = files, operation
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ReleasingSources":
+        return ReleasingSources(self.files, copy.deepcopy(self.operation, memo))
+
+    def convert(self, input_dict: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
+        sources = tree_leaves(input_dict)
+        converted = self.operation.convert(input_dict, *args, **kwargs)
+        if not any(map(self.files.holds, tree_leaves(converted))):
+            for source in sources:
+                self.files.release(source)
+        return converted
 
 
 class FloatLoad(internals.ConversionOps):
@@ -30,9 +49,9 @@ class FloatLoad(internals.ConversionOps):
             )
         self.files, self.dtype_of = files, internals.planned_dtypes(model, dtype)
         self.targets = select(model, config, loading=True).targets
-        self.by_key = {f"{name}.weight": target for target in self.targets for name in target.modules}
+        self.by_key = {slot.key(name): target for target in self.targets for name, slot in target.slots.items()}
         self.shapes = {key: model.get_parameter(key).shape for key in self.by_key}
-        self.columns = {target.name: matrix_shape(target.distinct[0])[1] for target in self.targets}
+        self.layouts = {target.name: target.distinct[0].layout for target in self.targets}
         self.error: BaseException | None = None
         internals.load_uncast(model, self.by_key)
 
@@ -52,7 +71,7 @@ class FloatLoad(internals.ConversionOps):
         if tensor.shape != self.shapes[key]:
             del self.by_key[key]  # transformers refuses it, or reinitialises it under `ignore_mismatched_sizes`.
             return tensor
-        packed = pack(target, as_matrix(target.modules[key.removesuffix(".weight")], tensor))
+        packed = pack(target, target.distinct[0].oriented(tensor))
         self.files.release(tensor)
         return packed
 
@@ -69,15 +88,19 @@ class FloatLoad(internals.ConversionOps):
 
         A weight that the checkpoint lacks, such as a new classifier's, stays float for transformers to initialise.
         """
-        loaded = [module for module in target.distinct if not module.weight.is_floating_point()]
+        loaded = [slot for slot in target.distinct if not slot.weight.is_floating_point()]
         if not loaded:
             return
-        weight = loaded[0].weight
-        apart = [module for module in loaded[1:] if not torch.equal(module.weight.to(weight.device), weight)]
-        for modules in ([each for each in target.distinct if each not in apart], *([each] for each in apart)):
-            packed = (modules[0].weight if modules[0] in apart else weight).detach()
-            matrix = PackedMatrix(target.format, self.columns[target.name], packed)
-            install_matrix(modules, matrix, self.dtype_of(f"{target.name}.weight"))
+        weight, layout = loaded[0].weight, self.layouts[target.name]
+        dtype = self.dtype_of(target.distinct[0].key(target.name))
+        apart = [slot for slot in loaded[1:] if not torch.equal(slot.weight.to(weight.device), weight)]
+        for slots in ([each for each in target.distinct if each not in apart], *([each] for each in apart)):
+            packed = (slots[0].weight if slots[0] in apart else weight).detach()
+            install(slots, layout.weight(PackedMatrix(target.format, layout.cols, packed), dtype))
+
+
+def _leaf(key: str) -> str:
+    return key.rpartition(".")[2]
 
 
 class PackedLoad:
@@ -89,11 +112,11 @@ class PackedLoad:
         stored.refuse_wrong_dtypes(config, stored.read_headers(files, config))
         self.groups = stored.packed_groups(model, config)
         for group in self.groups:
-            for module in group.modules.values():
-                (_, shape), *scales = group.shapes.items()
-                module.weight = nn.Parameter(torch.empty(shape, dtype=torch.uint8, device="meta"), False)
-                for name, shape in scales:
-                    module.register_buffer(name, torch.empty(shape, dtype=torch.float32, device="meta"))
+            for name, (module, leaf) in group.slots.items():
+                (_, shape), *scales = group.shapes(name).items()
+                setattr(module, leaf, nn.Parameter(torch.empty(shape, dtype=torch.uint8, device="meta"), False))
+                for key, shape in scales:
+                    module.register_buffer(_leaf(key), torch.empty(shape, dtype=torch.float32, device="meta"))
 
     def loaded(self, missing: set[str], misshapen: list[tuple[str, Any, Any]], unexpected: set[str]) -> None:
         stored.refuse_if_replaced(self.files, self.file_versions)
@@ -102,14 +125,15 @@ class PackedLoad:
             stored.refuse_unexpected(self.model, read_json(path), unexpected)
         declared = {name for pair in internals.declared_ties(self.model) for name in pair}
         for group in self.groups:
-            name = next(name for name in group.modules if f"{name}.weight" not in missing)
-            tensors = {leaf: getattr(group.modules[name], leaf) for leaf in group.shapes}
-            for module in group.modules.values():
-                for leaf in group.shapes:
+            name, slot = next((name, slot) for name, slot in group.slots.items() if slot.key(name) not in missing)
+            leaves = list(map(_leaf, group.shapes(name)))
+            tensors = [getattr(slot.module, leaf) for leaf in leaves]
+            for module, _ in group.slots.values():
+                for leaf in leaves:
                     module._buffers.pop(leaf, None)
-            group.install(tensors, self.dtype_of(f"{name}.weight"))
+            group.install(tensors, self.dtype_of(slot.key(name)))
             # transformers would overwrite a weight that it misses, unless the config tells it of the tie.
-            missing -= {f"{name}.{leaf}" for name in group.modules for leaf in group.shapes} - declared
+            missing -= group.all_shapes.keys() - declared
 
     def _has_the_saved_class(self) -> bool:
         name = type(self.model).__name__
@@ -119,7 +143,7 @@ class PackedLoad:
         """Returns the missing names, except those that a tie will fill and those of a head that was never saved."""
         model, filled = self.model, set[str]()
         ties = list(internals.declared_ties(model))
-        packed = [{f"{name}.weight" for name in group.modules} for group in self.groups]
+        packed = [{slot.key(name) for name, slot in group.slots.items()} for group in self.groups]
         declared = [{source, *(target for target, other in ties if other == source)} for _, source in ties]
         all_packed = set().union(*packed)
         for group in (*packed, *(each - all_packed for each in declared)):

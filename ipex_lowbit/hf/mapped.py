@@ -14,7 +14,7 @@ class MappedFiles:
         self.paths = {os.path.realpath(file) for file in files if str(file).endswith(".safetensors")}
         self._ranges: list[range] | None = None
 
-    def _holds(self, tensor: Tensor) -> bool:
+    def holds(self, tensor: Tensor) -> bool:
         if self._ranges is None:  # The loader has opened every file before it hands over a tensor.
             maps = Path("/proc/self/maps")
             lines = (
@@ -32,12 +32,12 @@ class MappedFiles:
 
         A file's pages come back if they are read again, but any other pages would be lost.
         """
-        if tensor.is_cpu and tensor.is_contiguous() and self._holds(tensor):
+        if tensor.is_cpu and tensor.is_contiguous() and self.holds(tensor):
             advise(tensor.data_ptr(), tensor.nbytes, "MADV_DONTNEED")
 
     def copy_out(self, tensor: Tensor) -> Tensor:
         """Copies a tensor out of its mapped file. A view would pin the file, and crash the process if that shrank."""
-        if not tensor.is_cpu or (Path("/proc/self/maps").exists() and not self._holds(tensor)):
+        if not tensor.is_cpu or (Path("/proc/self/maps").exists() and not self.holds(tensor)):
             return tensor
         copy = empty_weight(tuple(tensor.shape), tensor.dtype).copy_(tensor.detach())
         self.release(tensor)

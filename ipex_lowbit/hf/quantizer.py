@@ -1,5 +1,6 @@
 """The registered transformers quantizer: packs a float checkpoint tensor by tensor, or opens a packed one."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,14 +8,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from .. import transformers_internals as internals
-from ..nn.packed import packed_weights
 from ..nn.readonly import dropping_writes
+from ..nn.slots import packed_weights
 from ..quantize.config import METHOD, LowBitConfig
 from ..quantize.packing import check_kv_cache
 from . import stored
 from .conversion import finish
 from .export import make_stock
-from .loads import FloatLoad, PackedLoad
+from .loads import FloatLoad, PackedLoad, ReleasingSources
 from .mapped import MappedFiles
 from .saving import record_contents, stored_state
 
@@ -49,6 +50,17 @@ class LowBitQuantizer(internals.HfQuantizer):
 
         internals.after_tensors_load(model, loaded)
         internals.initialise_within(model, dropping_writes)
+
+    def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
+        if self.pre_quantized:  # A low-bit checkpoint holds each tensor as the model does.
+            return [each for each in weight_conversions if not internals.is_converter(each)]
+        if self._float_load is None:
+            return weight_conversions
+        wrap = partial(ReleasingSources, self._float_load.files)
+        return [
+            internals.with_first_operation(each, wrap) if internals.is_converter(each) else each
+            for each in weight_conversions
+        ]
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
         return self._float_load is not None and param_name in self._float_load.by_key

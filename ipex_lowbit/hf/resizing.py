@@ -1,5 +1,6 @@
 """`resize_token_embeddings` on packed embeddings."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,8 +9,10 @@ from torch import nn
 from .. import backends
 from ..formats import PANEL, BlockFormat, Codes
 from ..formats.matrix import PackedMatrix
-from ..nn.convert import install_matrix, match_class
-from ..nn.packed import packed_weight
+from ..nn.convert import install, match_class
+from ..nn.slots import Slot
+from ..nn.weight import PackedWeight
+from ..quantize.selection import EMBEDDING_GETTERS, ask
 
 
 def _with_old_rows(old: PackedMatrix, values: torch.Tensor) -> PackedMatrix:
@@ -29,8 +32,8 @@ def _with_old_rows(old: PackedMatrix, values: torch.Tensor) -> PackedMatrix:
 
 def resize_token_embeddings(model: Any, *args: Any, **kwargs: Any) -> Any:
     """Lets transformers resize float32 copies of the weights, which lose nothing, and packs the results again."""
-    getters = (model.get_input_embeddings, model.get_output_embeddings)
-    weights = [None if (module := get()) is None else packed_weight(module) for get in getters]
+    getters = [partial(ask, model, name) for name in (*EMBEDDING_GETTERS, "get_output_embeddings")]
+    weights = [None if (module := get()) is None else Slot(module).packed for get in getters]
     floats = {id(each): nn.Parameter(each.float().clone(), False) for each in weights if each is not None}
     for get, weight in zip(getters, weights, strict=True):
         if weight is not None:
@@ -40,8 +43,9 @@ def resize_token_embeddings(model: Any, *args: Any, **kwargs: Any) -> Any:
         return type(model).resize_token_embeddings(model, *args, **kwargs)
     finally:
         for get, weight in zip(getters, weights, strict=True):
-            if weight is not None and packed_weight(module := get()) is None:
+            if weight is not None and Slot(module := get()).packed is None:
                 holders = [each for each in model.modules() if each._parameters.get("weight") is module.weight]
-                install_matrix(holders, _with_old_rows(weight.matrix, module.weight.detach()), weight.dtype)
+                matrix = _with_old_rows(weight.matrix, module.weight.detach())
+                install(map(Slot, holders), PackedWeight.of(matrix, weight.dtype))
                 for holder in holders:
                     holder.to(weight.dtype).requires_grad_(False)

@@ -13,10 +13,10 @@ from transformers import PreTrainedModel
 
 from .. import transformers_internals as internals
 from ..fusion.install import has_fused_decoder
-from ..nn.convert import as_matrix, has_matrix
-from ..nn.packed import PackedModule, matrix_shape, packed_weight, packed_weights
+from ..nn.packed import HoldsPacked
 from ..nn.readonly import ReadOnly
-from ..nn.state import ENTRY_NAMES, holds_bytes, matrix_from_entries
+from ..nn.slots import Slot, named_slots, packed_weights
+from ..nn.state import entry_keys, holds_bytes, matrix_from_entries
 from ..nn.weight import PackedWeight
 from ..quantize.config import LowBitConfig
 from .replacing import replacing
@@ -24,11 +24,12 @@ from .stored import format_checksum
 
 
 def record_contents(model: nn.Module, config: LowBitConfig) -> None:
-    """Lists the packed modules and the ties in the config."""
+    """Lists the packed weights and the ties in the config, with the lowest format version that holds them."""
     config.modules, holders, state = {}, defaultdict(list), model.state_dict(keep_vars=True)
-    for name, weight in packed_weights(model, remove_duplicate=False):
-        if has_matrix(model.get_submodule(name)):
-            config.modules.setdefault(weight.matrix.format.name, []).append(name)
+    weights = dict(packed_weights(model, remove_duplicate=False))
+    config.format_version = 2 if any(weight.stack for weight in weights.values()) else 1
+    for name, weight in weights.items():
+        config.modules.setdefault(weight.matrix.format.name, []).append(name)
     for name, tensor in state.items():
         if isinstance(tensor, PackedWeight | nn.Parameter):
             holders[id(tensor.matrix.tie if isinstance(tensor, PackedWeight) else tensor)].append(name)
@@ -42,13 +43,13 @@ def record_contents(model: nn.Module, config: LowBitConfig) -> None:
     config.tied = tied
 
 
-def _stored_weight(module: Any, given: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Returns a module's state dict entries as packed bytes or as floats, whichever the module holds now."""
+def _stored_weight(slot: Slot, given: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Returns a weight's state dict entries as packed bytes or as floats, whichever the module holds now."""
     if "weight" not in given or given["weight"].is_meta:
         raise ValueError("it is missing or offloaded")
-    weight = packed_weight(module)
-    if holds_bytes(given, module.weight):
-        matrix = matrix_from_entries(given, matrix_shape(module), None if weight is None else weight.matrix)
+    weight = slot.packed
+    if holds_bytes(given, slot.weight):
+        matrix = matrix_from_entries(given, slot)
     elif weight is None:
         return given
     elif weight.has_values(given["weight"]):
@@ -56,22 +57,22 @@ def _stored_weight(module: Any, given: dict[str, Tensor]) -> dict[str, Tensor]:
     else:
         raise ValueError("it holds other values than the model. Load it into the model first")
     if weight is None:
-        return {"weight": as_matrix(module, matrix.dequantized()).to(module.weight.dtype).contiguous()}
+        return {"weight": slot.layout.weight(matrix, slot.weight.dtype).plain()}
     return {"weight": matrix.packed(), **matrix.scales}
 
 
 def stored_state(model: nn.Module, config: LowBitConfig, state: dict[str, Any] | None = None) -> dict[str, Tensor]:
-    """Returns the tensors to save (format version 1) in host memory. Ties that devices had split are joined again."""
+    """Returns the tensors to save in host memory. Ties that devices had split are joined again."""
     state = dict(model.state_dict() if state is None else state)
     listed = {name for names in config.modules.values() for name in names}
-    for name, module in model.named_modules(remove_duplicate=False):
-        prefix = f"{name}." if name else ""
-        if name in listed or isinstance(module, PackedModule):
-            given = {key: state.pop(prefix + key) for key in ENTRY_NAMES if prefix + key in state}
+    for name, slot in named_slots(model, remove_duplicate=False):
+        if name in listed or isinstance(slot.module, HoldsPacked):
+            keys = entry_keys(slot.key(name).removesuffix(slot.leaf), slot.leaf)
+            given = {entry: state.pop(key) for entry, key in keys.items() if key in state}
             try:
-                state.update({prefix + key: each for key, each in _stored_weight(module, given).items()})
+                state.update({keys[entry]: each for entry, each in _stored_weight(slot, given).items()})
             except ValueError as error:
-                raise ValueError(f"Cannot save the state dict's {prefix}weight: {error}.") from None
+                raise ValueError(f"Cannot save the state dict's {keys['weight']}: {error}.") from None
     for name, value in state.items():
         if isinstance(value, Tensor):
             state[name] = (value.clone() if isinstance(value, ReadOnly) else value).cpu()
@@ -90,7 +91,8 @@ def _refuse_renamed_weights(model: nn.Module) -> None:
                 f"{name} belongs to an adapter, which a low-bit checkpoint cannot hold. Save the adapter with the "
                 "PeftModel's save_pretrained, and the model that its unload() returns with save_low_bit."
             )
-        if isinstance(module, PackedModule) and "weight" not in {*module._parameters, *module._buffers}:
+    for name, (module, leaf) in named_slots(model):
+        if isinstance(module, HoldsPacked) and leaf not in {*module._parameters, *module._buffers}:
             raise ValueError(
                 f"The weight of {name} is pruned or parametrized, and would not load again. Make that permanent "
                 "first, with prune.remove or remove_parametrizations from torch.nn.utils."

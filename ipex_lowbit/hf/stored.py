@@ -16,14 +16,15 @@ from transformers import PreTrainedModel
 from ..errors import CheckpointError
 from ..formats import FORMATS, Format
 from ..formats.matrix import W8A8_SCALES, PackedMatrix
-from ..nn.convert import has_matrix, install_matrix
-from ..nn.packed import matrix_shape
-from ..nn.state import FORMAT_KEY
+from ..nn.convert import install
+from ..nn.slots import STACK_NAMES, Layout, Slot, dotted
+from ..nn.state import FORMAT_KEY, entry_keys
 from ..quantize.config import LowBitConfig
 from ..quantize.selection import sharing_groups
 from .replacing import PREVIOUS
 
 _CHECKSUM_KEY = "ipex_lowbit_formats"
+_FORMAT_KEYS = {entry_keys("", leaf)[FORMAT_KEY] for leaf in ("weight", *STACK_NAMES)}
 
 
 def format_checksum(config: LowBitConfig) -> dict[str, str]:
@@ -86,42 +87,47 @@ def saved_name(model: nn.Module, name: str, saved: Any) -> str | None:
 
 @dataclass
 class PackedGroup:
-    """Holds the modules that the checkpoint fills with one packed matrix."""
+    """Holds the slots that the checkpoint fills with one packed matrix."""
 
     format: Format
-    rows: int
-    cols: int
-    modules: dict[str, Any] = field(default_factory=dict)
+    layout: Layout
+    slots: dict[str, Slot] = field(default_factory=dict)
+
+    def shapes(self, name: str) -> dict[str, tuple[int, ...]]:
+        """Returns the keys and shapes of the tensors that are stored for a slot: its bytes, then any scales."""
+        slot, (rows, cols, *_) = self.slots[name], self.layout
+        scales = zip(W8A8_SCALES, ((cols,), (1,)), strict=True) if self.format.name == "w8a8" else ()
+        return {slot.key(name): self.format.shape(rows, cols), **{slot.key(name, leaf): size for leaf, size in scales}}
 
     @property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Returns the shapes of the tensors that the checkpoint holds for each of the modules."""
-        scales = dict(zip(W8A8_SCALES, ((self.cols,), (1,)), strict=True)) if self.format.name == "w8a8" else {}
-        return {"weight": self.format.shape(self.rows, self.cols), **scales}
+    def all_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {key: shape for name in self.slots for key, shape in self.shapes(name).items()}
 
-    def install(self, tensors: dict[str, Tensor], dtype: torch.dtype) -> None:
-        scales = {name: tensors[name].detach().float() for name in self.shapes if name != "weight"}
-        matrix = PackedMatrix(self.format, self.cols, tensors["weight"].detach(), scales)
-        install_matrix(list(dict.fromkeys(self.modules.values())), matrix, dtype)
+    def install(self, tensors: list[Tensor], dtype: torch.dtype) -> None:
+        """Takes one slot's tensors, in the order of `shapes`."""
+        data, *others = (tensor.detach() for tensor in tensors)
+        scales = {name: scale.float() for name, scale in zip(W8A8_SCALES, others, strict=False)}
+        matrix = PackedMatrix(self.format, self.layout.cols, data, scales)
+        install(self.slots.values(), self.layout.weight(matrix, dtype))
 
 
 def packed_groups(model: nn.Module, config: LowBitConfig) -> list[PackedGroup]:
-    """Returns the model's modules that the checkpoint lists as packed, grouped by the matrix that they share."""
+    """Returns the model's slots that the checkpoint lists as packed, grouped by the matrix that they share."""
     formats = {name: FORMATS[format] for format, names in config.modules.items() for name in names}
     tie_of = {name: index for index, names in enumerate(config.tied) for name in names}
     groups: dict[Any, PackedGroup] = {}
     for sharing in sharing_groups(model, loading=True):
-        for name, module in sharing.items():
+        for name, slot in sharing.items():
             if (saved := saved_name(model, name, formats)) is None:
                 continue
-            format = formats[saved]
-            if not has_matrix(module) or (format.name == "w8a8" and isinstance(module, nn.Embedding)):
+            format, is_linear = formats[saved], not (slot.is_stack or isinstance(slot.module, nn.Embedding))
+            if not slot.is_packable or (format.name == "w8a8" and not is_linear):
                 raise CheckpointError(
-                    f"The checkpoint's {name} is {format}, which a {type(module).__name__} cannot be."
+                    f"The checkpoint's {name} is {format}, which a {type(slot.module).__name__} cannot be."
                 )
             # A model whose config ties two weights may have been saved with them apart.
-            shape, tie = matrix_shape(module), tie_of.get(f"{saved}.weight", id(module))
-            groups.setdefault((tie, format, shape), PackedGroup(format, *shape)).modules[name] = module
+            layout, tie = slot.layout, tie_of.get(slot.key(saved), slot)
+            groups.setdefault((tie, format, layout), PackedGroup(format, layout)).slots[name] = slot
     return list(groups.values())
 
 
@@ -150,7 +156,10 @@ def refuse_unexpected(model: Any, saved_config: Mapping[str, Any], unexpected: I
 
     Tensors from beside it, such as a value head's, would not, and get only a warning.
     """
-    names, kind = sorted(name for name in unexpected if name.rpartition(".")[2] != FORMAT_KEY), type(model).__name__
+    names, kind = (
+        sorted(name for name in unexpected if name.rpartition(".")[2] not in _FORMAT_KEYS),
+        type(model).__name__,
+    )
     if not names or kind not in (saved_config.get("architectures") or [kind]):
         return  # The caller has asked for another head.
     is_as_saved = not isinstance(model, PreTrainedModel) or _agrees(dict(saved_config), model.config.to_dict())
@@ -174,7 +183,7 @@ def refuse_mismatches(missing: Iterable[str], misshapen: Iterable[tuple[str, Any
 def refuse_wrong_dtypes(config: LowBitConfig, headers: dict[str, tuple[str, tuple[int, ...]]]) -> None:
     """Refuses packed weights that are not stored as bytes. A loader would silently cast them, which gives noise."""
     for names in config.modules.values():
-        for key in (f"{name}.weight".lstrip(".") for name in names):
+        for key in (*names, *(dotted(name, "weight") for name in names)):
             if key in headers and headers[key][0] not in ("U8", "I8"):
                 raise CheckpointError(
                     f"The checkpoint's tensor {key} should be packed bytes, but is {headers[key][0]}."

@@ -11,10 +11,10 @@ from ..formats import FORMATS
 from ..formats.matrix import W8A8_SCALES, PackedMatrix
 from ..torch_internals import TO_COPY, without_subclass_torch_function
 from .readonly import ReadOnly, aten
+from .slots import Slot
 from .weight import PackedWeight
 
 FORMAT_KEY = "weight_format"
-ENTRY_NAMES = ("weight", FORMAT_KEY, *W8A8_SCALES)
 _QUERY_OPS = (aten.is_pinned.default, aten.equal.default, aten.allclose.default, aten.eq.Tensor, aten.ne.Tensor)
 # This byte follows a format's name. Sums and casts that would spoil the weight change it too, and so are detected.
 _NAME_TERMINATOR = b"\xff"
@@ -69,8 +69,14 @@ class PackedBytes(ReadOnly):
         )
 
 
+def entry_keys(prefix: str, leaf: str) -> dict[str, str]:
+    """Maps the names that a weight's entries have in this file to their keys in a state dict."""
+    scales = {name: prefix + name for name in W8A8_SCALES if leaf == "weight"}
+    return {"weight": prefix + leaf, FORMAT_KEY: f"{prefix}{leaf}_format", **scales}
+
+
 def state_entries(weight: PackedWeight) -> dict[str, Tensor]:
-    """Returns a packed weight's state dict entries, keyed by their names within the module."""
+    """Returns a packed weight's state dict entries, under the names that `entry_keys` maps."""
     name = torch.tensor(list(weight.matrix.format.name.encode() + _NAME_TERMINATOR), dtype=torch.uint8, device="cpu")
     scales = {key: scale.clone() for key, scale in weight.matrix.scales.items()}
     return {"weight": PackedBytes.of(weight), FORMAT_KEY: name, **scales}
@@ -93,11 +99,15 @@ def holds_bytes(given: dict[str, Tensor], weight: Tensor) -> bool:
     return FORMAT_KEY in given and value.shape != weight.shape
 
 
-def matrix_from_entries(given: dict[str, Tensor], shape: tuple[int, int], current: PackedMatrix | None) -> PackedMatrix:
-    """Returns the matrix in a module's state dict entries. It must have this shape and the format of `current`."""
-    value = given["weight"]
+def matrix_from_entries(given: dict[str, Tensor], slot: Slot) -> PackedMatrix:
+    """Returns the matrix in a weight's state dict entries. It must fit the slot, and have its format if it has one."""
+    value, layout = given["weight"], slot.layout
+    shape, current = (layout.rows, layout.cols), None if slot.packed is None else slot.packed.matrix
     if isinstance(value, PackedBytes | PackedWeight):
-        matrix = (value.weight if isinstance(value, PackedBytes) else value).matrix
+        source = value.weight if isinstance(value, PackedBytes) else value
+        if source.stack != layout.stack:
+            raise ValueError(f"it has shape {tuple(source.shape)}, and the module needs {tuple(slot.weight.shape)}")
+        matrix = source.matrix
     else:
         matrix = _from_plain_tensors(given, shape, current)
     if current is not None and matrix.format is not current.format:

@@ -1,8 +1,8 @@
-"""The `weight` of a packed module: to all other code, a float matrix that cannot be edited in place."""
+"""The `weight` of a packed module: to all other code, a float tensor that cannot be edited in place."""
 
 import copy
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -15,6 +15,7 @@ from ..torch_internals import SHALLOW_COPY_CHECK, TO_COPY, TRACER_TENSORS, swap_
 from .readonly import ReadOnly, aten, writes_are_dropped
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+Stack = tuple[int, int]  # These are the number of experts and the outputs of each.
 
 
 class PackedWeight(ReadOnly):
@@ -22,10 +23,14 @@ class PackedWeight(ReadOnly):
 
     Casts, moves and transposes keep it packed, and matmuls and lookups run on the bytes. Assigning other values to
     `data`, or asking for a gradient, turns this very object into an ordinary float parameter.
+
+    A stack of experts has three dimensions. Its matrix holds expert after expert, each padded to whole panels, and
+    `transposed` applies to each of them.
     """
 
     matrix: PackedMatrix
     transposed: bool
+    stack: Stack | None
     origin: "PackedWeight | None" = None  # This tensor is the `data` or the transpose of `origin`, a parameter.
     is_decoded = False  # This is True once the tensor's own memory holds the values.
     replacements: ClassVar[list[int]] = [0]  # This counts how often any packed weight has got new contents.
@@ -35,18 +40,23 @@ class PackedWeight(ReadOnly):
         return nn.Parameter(weight, requires_grad)
 
     @classmethod
-    def of(cls, matrix: PackedMatrix, dtype: torch.dtype, transposed: bool = False) -> "PackedWeight":
+    def of(
+        cls, matrix: PackedMatrix, dtype: torch.dtype, transposed: bool = False, stack: Stack | None = None
+    ) -> "PackedWeight":
         # The tensor's own memory is one NaN. Its zero strides make savers ask for a contiguous copy, which holds the
         # values.
-        shape = (matrix.cols, matrix.rows) if transposed else (matrix.rows, matrix.cols)
+        *experts, rows = stack or (matrix.rows,)
+        shape = (*experts, matrix.cols, rows) if transposed else (*experts, rows, matrix.cols)
         with torch.inference_mode(False):
             weight = cls.wrap(matrix.data.new_full((), torch.nan, dtype=dtype).expand(shape))
-        weight.matrix, weight.transposed = matrix, transposed
+        weight.matrix, weight.transposed, weight.stack = matrix, transposed, stack
         return weight
 
     def plain(self) -> Tensor:
         values = self.matrix.dequantized().to(self.dtype)
-        return (values.T if self.transposed else values).contiguous()
+        if self.stack:
+            values = values.unflatten(0, (self.stack[0], -1))[:, : self.stack[1]]
+        return (values.mT if self.transposed else values).contiguous()
 
     @classmethod
     def dispatch_read(cls, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -85,7 +95,7 @@ class PackedWeight(ReadOnly):
         if writes_are_dropped():
             return
         if isinstance(value, PackedWeight):
-            self.matrix, self.transposed = value.matrix, value.transposed
+            self.matrix, self.transposed, self.stack = value.matrix, value.transposed, value.stack
             Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
             self.wrapped, self.is_decoded = value.wrapped, value.is_decoded
             PackedWeight.replacements[0] += 1
@@ -162,20 +172,20 @@ class PackedWeight(ReadOnly):
     def share_memory_(self) -> Tensor:
         if self.is_cpu and not self.is_shared():
             shared = self.matrix.with_data(self.matrix.packed().clone().share_memory_())
-            self.data = PackedWeight.of(shared, self.dtype, self.transposed)
+            self.data = PackedWeight.of(shared, self.dtype, self.transposed, self.stack)
         return self
 
     def is_shared(self) -> bool:
         return self.matrix.data.is_shared()
 
     def __deepcopy__(self, memo: Any) -> Tensor:
-        twin = PackedWeight.of(copy.deepcopy(self.matrix, memo), self.dtype, self.transposed)
+        twin = PackedWeight.of(copy.deepcopy(self.matrix, memo), self.dtype, self.transposed, self.stack)
         return nn.Parameter(twin, self.requires_grad) if isinstance(self, nn.Parameter) else twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         matrix = self.matrix
         stored = (matrix.format.name, matrix.cols, matrix.shareable_bytes(), matrix.scales, matrix.tie)
-        return _unpickle, (*stored, self.dtype, self.transposed, isinstance(self, nn.Parameter))
+        return _unpickle, (*stored, self.dtype, self.transposed, isinstance(self, nn.Parameter), self.stack)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"PackedWeight({self.matrix.format}, shape={tuple(self.shape)}, {self.dtype}, on {self.device})"
@@ -196,22 +206,36 @@ class PackedWeight(ReadOnly):
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         matrix = self.matrix
-        return ["packed_bytes", *matrix.scales], (matrix.format.name, matrix.cols, self.dtype, self.transposed)
+        return ["packed_bytes", *matrix.scales], (
+            matrix.format.name,
+            matrix.cols,
+            self.dtype,
+            self.transposed,
+            self.stack,
+        )
 
     @staticmethod
     def __tensor_unflatten__(tensors: dict[str, Tensor], context: Any, size: Any, stride: Any) -> Tensor:
-        (name, cols, dtype, transposed), scales = context, dict(tensors)
+        (name, cols, dtype, *arrangement), scales = context, dict(tensors)
         return PackedWeight.of(
-            PackedMatrix(get_format(name), cols, scales.pop("packed_bytes"), scales), dtype, transposed
+            PackedMatrix(get_format(name), cols, scales.pop("packed_bytes"), scales), dtype, *arrangement
         )
 
 
 def _unpickle(
-    name: str, cols: int, data: Tensor, scales: Any, tie: Any, dtype: torch.dtype, transposed: bool, is_parameter: bool
+    name: str,
+    cols: int,
+    data: Tensor,
+    scales: Any,
+    tie: Any,
+    dtype: torch.dtype,
+    transposed: bool,
+    is_parameter: bool,
+    stack: Stack | None = None,
 ) -> Tensor:
     matrix = PackedMatrix(get_format(name), cols, data, scales)
     matrix.tie = tie
-    weight = PackedWeight.of(matrix, dtype, transposed)
+    weight = PackedWeight.of(matrix, dtype, transposed, stack)
     return nn.Parameter(weight, False) if is_parameter else weight
 
 
@@ -234,35 +258,54 @@ _library.impl(SHALLOW_COPY_CHECK, _may_share_memory, "PythonTLSSnapshot")
 
 
 def _alias(weight: PackedWeight, flip: bool = False) -> Tensor:
-    alias = PackedWeight.of(weight.matrix, weight.dtype, weight.transposed != flip)
+    alias = PackedWeight.of(weight.matrix, weight.dtype, weight.transposed != flip, weight.stack)
     alias.origin = weight if isinstance(weight, nn.Parameter) else weight.origin
     return alias
+
+
+def _permute(weight: PackedWeight, order: Sequence[int]) -> Tensor | None:
+    order = [dim % weight.ndim for dim in order]
+    if sorted(order) != list(range(weight.ndim)) or (weight.stack and order[0]):
+        return None
+    return _alias(weight, order[-2] > order[-1])
+
+
+def _transpose(weight: PackedWeight, first: int, second: int) -> Tensor | None:
+    order = list(range(weight.ndim))
+    order[first], order[second] = order[second], order[first]
+    return _permute(weight, order)
 
 
 def _convert(weight: PackedWeight, dtype: Any = None, device: Any = None, **options: Any) -> Tensor | None:
     if (dtype or weight.dtype) not in _FLOATS or weight.is_decoded:
         return None
-    return PackedWeight.of(weight.matrix.to(device or weight.device), dtype or weight.dtype, weight.transposed)
+    return PackedWeight.of(
+        weight.matrix.to(device or weight.device), dtype or weight.dtype, weight.transposed, weight.stack
+    )
 
 
 def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-    if not isinstance(weight, PackedWeight) or not weight.transposed or isinstance(x, ReadOnly):
+    if not isinstance(weight, PackedWeight) or not weight.transposed or weight.stack or isinstance(x, ReadOnly):
         return None
     fits = x.shape[1] == weight.shape[0] and x.is_floating_point() and (bias is None or bias.shape == weight.shape[1:])
     return backends.linear(Operand(weight.matrix, bias), x) if fits else None
 
 
 def _look_up(weight: Tensor, ids: Tensor, *gradient_options: Any) -> Tensor | None:
-    if not isinstance(weight, PackedWeight) or weight.transposed or weight.matrix.scales:
+    if not isinstance(weight, PackedWeight) or weight.transposed or weight.stack or weight.matrix.scales:
         return None
     return backends.embedding(Operand(weight.matrix, dtype=weight.dtype), ids)
 
 
 def _select(weight: PackedWeight, dim: int, index: int) -> Tensor | None:
-    """Decodes a single row, so that indexing a large table does not decode all of it."""
-    if dim not in (0, -2) or not -len(weight) <= index < len(weight):
+    """Decodes a single row or expert, so that indexing a large table or stack does not decode all of it."""
+    if dim not in (0, -weight.ndim) or not -len(weight) <= index < len(weight):
         return None
     with torch.inference_mode(False):
+        if weight.stack:
+            outputs = weight.stack[1]
+            expert = weight.matrix.expert(index % len(weight), outputs)
+            return ReadOnly(PackedWeight.of(expert, weight.dtype, weight.transposed, (1, outputs)).plain()[0])
         row = _look_up(weight, torch.tensor(index % len(weight), device=weight.device))
         return None if row is None else ReadOnly(row)
 
@@ -275,9 +318,9 @@ def _is_traced(data: Tensor) -> bool:
 _VIEW_OPS: dict[Any, Callable[..., Tensor | None]] = {
     aten.detach.default: _alias,
     aten.alias.default: _alias,
-    aten.t.default: lambda weight: _alias(weight, True),
-    aten.transpose.int: lambda weight, first, second: _alias(weight, (first - second) % 2 == 1),
-    aten.permute.default: lambda weight, order: _alias(weight, order[0] % 2 == 1),
+    aten.t.default: lambda weight: _permute(weight, (1, 0)),
+    aten.transpose.int: _transpose,
+    aten.permute.default: _permute,
     TO_COPY: _convert,
 }
 _PACKED_OPS: dict[Any, Callable[..., Tensor | None]] = _VIEW_OPS | {

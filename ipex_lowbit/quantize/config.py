@@ -13,7 +13,7 @@ from ..state.codecs import get_codec
 from ..transformers_internals import QuantizationConfigMixin, register_quantization_config
 
 METHOD = "ipex_lowbit"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 2 adds packed experts, and a checkpoint without them is written as version 1.
 ROLES = ("qkv", "out", "up", "down")
 
 
@@ -54,7 +54,7 @@ class LowBitConfig(QuantizationConfigMixin):
         if not isinstance(smooth_alpha, int | float) or not 0 <= smooth_alpha <= 1:
             raise ValueError(f"smooth_alpha is a number from 0 to 1, not {smooth_alpha!r}.")
         self.quant_method = METHOD
-        self.format_version = FORMAT_VERSION
+        self.format_version = 1
         self.low_bit = None if low_bit is None else get_format(low_bit).name
         self.optimize_llm = _flag("optimize_llm", optimize_llm)
         self.modules_to_not_convert = _names("modules_to_not_convert", modules_to_not_convert)
@@ -81,6 +81,7 @@ class LowBitConfig(QuantizationConfigMixin):
         """Returns a validated copy with some options changed."""
         changed = LowBitConfig(**{**{name: getattr(self, name) for name in OPTIONS}, **changes})
         changed.modules, changed.tied = copy.deepcopy((self.modules, self.tied))
+        changed.format_version = self.format_version
         return changed
 
     def __eq__(self, other: object) -> bool:
@@ -92,7 +93,7 @@ class LowBitConfig(QuantizationConfigMixin):
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
         saved = {name: value for name, value in config_dict.items() if name != "quant_method"}
-        version = saved.pop("format_version", FORMAT_VERSION)
+        version = saved.pop("format_version", 1)
         if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
             raise CheckpointError(
                 f"The checkpoint has format version {version!r}, and this release reads up to version "
@@ -106,7 +107,7 @@ class LowBitConfig(QuantizationConfigMixin):
             config = cls(**{**saved, "overrides": dict(saved.get("overrides") or {})})
         except (AttributeError, TypeError, ValueError) as error:
             raise CheckpointError(f"The checkpoint's quantization_config is malformed: {error}") from error
-        config.modules, config.tied = modules, tied
+        config.modules, config.tied, config.format_version = modules, tied, version
         config = config.replace(**{name: kwargs.pop(name) for name in OPTIONS if name in kwargs})
         return (config, kwargs) if return_unused_kwargs else config
 

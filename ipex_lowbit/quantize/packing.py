@@ -1,10 +1,15 @@
 """Packs one weight, and checks what a conversion asks for against what the model has."""
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import backends
+from ..backends.cpu.memory import empty_weight
+from ..formats import PANEL, Format
 from ..formats.base import NotFinite, TooLarge
 from ..fusion.install import has_fused_decoder
+from ..nn.slots import dotted
+from ..nn.weight import PackedWeight
 from ..state.codecs import CODECS
 from ..torch_internals import ConvBase
 from .config import LowBitConfig
@@ -12,17 +17,29 @@ from .rounding_twice import warn_of_lost_change
 from .selection import Target
 
 
+def _pack_stack(format: Format, stack: Tensor) -> Tensor:
+    """Packs one expert at a time, so that padding and transposing never copy the whole stack."""
+    experts, outputs, inputs = stack.shape
+    padding = -outputs % PANEL
+    packed = empty_weight(format.shape(experts * (outputs + padding), inputs))
+    for part, matrix in zip(packed.split(outputs + padding), stack, strict=True):
+        part.copy_(backends.quantize(format, F.pad(matrix.cpu(), (0, 0, 0, padding)) if padding else matrix.cpu()))
+    return packed.to(stack.device)
+
+
 def pack(target: Target, matrix: Tensor, importance: Tensor | None = None) -> Tensor:
-    refusal = f"Cannot quantize {target.name + '.' if target.name else ''}weight"
+    """Packs [outputs, inputs], or a stack of such matrices."""
+    slot, format = target.distinct[0], target.format
+    refusal = f"Cannot quantize {slot.key(target.name)}"
     if matrix.is_meta:
         raise ValueError(f"{refusal}: it is on the meta device, so it is offloaded or was never loaded.")
     if not matrix.is_floating_point() or matrix.element_size() == 1:
         raise ValueError(f"{refusal}: it is {matrix.dtype}, so something has quantized it already.")
     try:
-        packed = backends.quantize(target.format, matrix, importance)
+        packed = _pack_stack(format, matrix) if slot.is_stack else backends.quantize(format, matrix, importance)
     except (NotFinite, TooLarge) as error:
         raise ValueError(f"{refusal}: {error}.") from None
-    warn_of_lost_change(target.distinct[0], target.format, matrix)
+    warn_of_lost_change(slot, format, matrix)
     return packed
 
 
@@ -35,11 +52,12 @@ def check_kv_cache(model: nn.Module, config: LowBitConfig) -> None:
     raise ValueError(f"kv_cache={config.kv_cache!r} needs a fused decoder layer, and {cause}.")
 
 
-def expert_weights(model: nn.Module) -> dict[str, nn.Parameter]:
-    """Returns the parameters that are stacks of matrices, as mixtures of experts hold them."""
+def float_stacks(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Returns the float parameters that are stacks of matrices, as mixtures of experts hold them."""
     return {
-        f"{name}.{attribute}": parameter
+        dotted(name, attribute): parameter
         for name, module in model.named_modules()
         for attribute, parameter in module.named_parameters(recurse=False)
         if parameter.ndim == 3 and min(parameter.shape) > 1 and not isinstance(module, ConvBase)
+        if type(parameter) is not PackedWeight
     }

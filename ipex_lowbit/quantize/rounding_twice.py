@@ -9,12 +9,13 @@ from torch import Tensor, nn
 
 from .. import backends
 from ..formats import BLOCK, PANEL, Format
+from ..nn.slots import Slot
 
 _COLUMNS = 8 * BLOCK
 # Weights are near the grid if their rounding error is below this fraction of a jittered copy's. Trained weights give
 # about 1.2.
 _NEAR_GRID_RATIO = 0.8
-_recorded_samples: weakref.WeakKeyDictionary[nn.Module, Tensor] = weakref.WeakKeyDictionary()
+_recorded_samples: weakref.WeakKeyDictionary[nn.Module, dict[str, Tensor]] = weakref.WeakKeyDictionary()
 
 
 @functools.cache
@@ -42,28 +43,32 @@ def _lies_near_the_grid(format: Format, matrix: Tensor) -> bool:
     return own < _NEAR_GRID_RATIO * usual and own > _storage_noise(sample) * float(sample.square().mean().sqrt())
 
 
+def _first_matrix(weights: Tensor) -> Tensor:
+    return weights[0] if weights.ndim == 3 else weights
+
+
 def _corner_sample(matrix: Tensor) -> Tensor:
     return matrix[:PANEL, :_COLUMNS].detach().float().cpu().clone()
 
 
-def remember_rounded(module: nn.Module, format: Format, matrix: Tensor) -> None:
+def remember_rounded(slot: Slot, format: Format, matrix: Tensor) -> None:
     """Records a sample of the weights of a module that `dequantize` has made, without changing the module."""
     if format.code_bits < 8 and not matrix.is_meta:
-        _recorded_samples[module] = _corner_sample(matrix)
+        _recorded_samples.setdefault(slot.module, {})[slot.leaf] = _corner_sample(_first_matrix(matrix))
 
 
 def _has_changed(before: Tensor, now: Tensor) -> bool:
     return before.shape == now.shape and bool((now - before).norm() > _storage_noise(now) * before.norm())
 
 
-def warn_of_lost_change(module: nn.Module, format: Format, matrix: Tensor) -> None:
+def warn_of_lost_change(slot: Slot, format: Format, matrix: Tensor) -> None:
     """Warns if rounding would undo a small change to weights that were rounded before.
 
     A module from `dequantize` is compared with its recorded sample. One that was saved since is judged by its values.
     """
     if format.code_bits >= 8:
         return
-    before = _recorded_samples.get(module)
+    before, matrix = _recorded_samples.get(slot.module, {}).get(slot.leaf), _first_matrix(matrix)
     if _lies_near_the_grid(format, matrix) if before is None else _has_changed(before, _corner_sample(matrix)):
         warnings.warn(
             "Some weights were rounded before and then changed, as by merging an adapter into dequantize(model). "

@@ -151,11 +151,3 @@ def test_parents_that_read_a_weight_keep_it_float(backend):
     model, x = optimize_model(nn.TransformerEncoderLayer(32, 2, 64, batch_first=True).eval()), torch.randn(2, 5, 32)
     assert error(model(x), dequantize(model)(x)) < 1e-5
     assert explain(model).left_float["linear1"] == "TransformerEncoderLayer reads its weight"
-
-
-def test_experts_that_stay_float_are_reported():
-    model = tiny.stir(transformers.MixtralForCausalLM(transformers.MixtralConfig(**tiny.TEXT, num_local_experts=4)))
-    with pytest.warns(FallbackWarning, match=r"4 stacked expert tensors stay float: 0\.7 MB, 84%"):
-        optimize_model(model, "fp16")
-    assert error(result(model, tiny.text()), result(dequantize(model), tiny.text())) < 2e-5
-    assert "no description" in str(explain(model)) and explain(model).quantized_fraction < 0.3

@@ -273,7 +273,7 @@ DAMAGE = {
         lambda folder: edit_json(folder / "config.json", lambda config: config.update(num_hidden_layers=1)),
         r"holds model\.layers\.1\.",
     ),
-    "newer": (options(format_version=2, novelty=1), "format version 2"),
+    "newer": (options(format_version=3, novelty=1), "format version 3"),
     "unknown format": (options(modules={"int3": ["lm_head"]}), "'int3'"),
     "malformed": (options(modules=[1]), "malformed"),
     "ipex-llm": (

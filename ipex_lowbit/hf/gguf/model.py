@@ -11,6 +11,7 @@ import transformers
 from torch import Tensor, nn
 
 from ...errors import CheckpointError
+from ...formats.matrix import PackedMatrix
 from ...nn.convert import install
 from ...quantize.config import LowBitConfig
 from ...quantize.packing import check_kv_cache
@@ -123,12 +124,13 @@ class GgufModel:
                 owner, _, attribute = key.rpartition(".")
                 setattr(model.get_submodule(owner), attribute, nn.Parameter(self._floats(key, dtype)))
                 continue
-            overridden = any(matches(pattern, name) for pattern in config.overrides for name in target.modules)
+            overridden = any(matches(pattern, name) for pattern in config.overrides for name in target.slots)
             if "low_bit" not in options and not overridden:
                 target.format = nearest_format(tensor)
             if target.format is not lossless_format(tensor):
                 rounded[f"{tensor.type.name} to {target.format.name}"] += 1
-            install(target.distinct, target.format, packed(target, tensor, self._rows(key, tensor)), dtype)
+            layout, data = target.distinct[0].layout, packed(target, tensor, self._rows(key, tensor))
+            install(target.distinct, layout.weight(PackedMatrix(target.format, layout.cols, data), dtype))
         model.tie_weights()
         if rounded:
             counts = ", ".join(f"{count} from {how}" for how, count in rounded.items())

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ...errors import FallbackWarning, Unsupported
 from ...fusion.install import described_layers
 from ...models import describe
-from ...nn.convert import as_matrix
+from ...nn.slots import Slot
 from ...spec import Layer
 from ..config import LowBitConfig
 from ..selection import Target
@@ -71,7 +71,7 @@ def plan_smoothing(model: nn.Module, statistics: dict[nn.Module, Statistics], co
     for roles in _groups(model, list(statistics)):
         seen = statistics[next(iter(roles))]
         static = [linear for linear, role in roles.items() if role in config.static_activations]
-        matrices = [as_matrix(linear, linear.weight) for linear in roles]
+        matrices = [Slot(linear).oriented(linear.weight) for linear in roles]
         divisors = choose_divisors(seen, matrices, config.smooth_alpha, bool(static))
         plan.column_factors.update(dict.fromkeys(roles, divisors))
         plan.buffers += [(linear, "input_scale", 1 / divisors) for linear in roles]
@@ -84,7 +84,9 @@ def plan_smoothing(model: nn.Module, statistics: dict[nn.Module, Statistics], co
 def calibrate(model: nn.Module, targets: list[Target], config: LowBitConfig, data: Any) -> Calibration:
     """Runs the data through the float model, and changes nothing."""
     linears = {
-        each.distinct[0]: each.format for each in targets if not any(isinstance(m, nn.Embedding) for m in each.distinct)
+        each.distinct[0].module: each.format
+        for each in targets
+        if not any(slot.is_stack or isinstance(slot.module, nn.Embedding) for slot in each.distinct)
     }
     wanted = {
         module: format.name == "w8a8"
@@ -93,7 +95,7 @@ def calibrate(model: nn.Module, targets: list[Target], config: LowBitConfig, dat
     }
     if not wanted:
         raise ValueError(
-            "calibration applies to float weights on their way to w8a8 or to under 8 bits, and there are none."
+            "calibration applies to float linears on their way to w8a8 or to under 8 bits, and there are none."
         )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FallbackWarning)  # The hooks send a fused layer down its stock forward.
