@@ -71,7 +71,9 @@ class FloatLoad(internals.ConversionOps):
         if tensor.shape != self.shapes[key]:
             del self.by_key[key]  # transformers refuses it, or reinitialises it under `ignore_mismatched_sizes`.
             return tensor
-        packed = pack(target, target.distinct[0].oriented(tensor))
+        packed = pack(
+            target, target.distinct[0].oriented(tensor), on_packed=lambda expert: self.files.release(tensor[expert])
+        )
         self.files.release(tensor)
         return packed
 

@@ -1,5 +1,7 @@
 """Packs one weight, and checks what a conversion asks for against what the model has."""
 
+from collections.abc import Callable
+
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -17,18 +19,23 @@ from .rounding_twice import warn_of_lost_change
 from .selection import Target
 
 
-def _pack_stack(format: Format, stack: Tensor) -> Tensor:
+def _pack_stack(format: Format, stack: Tensor, on_packed: Callable[[int], None] | None) -> Tensor:
     """Packs one expert at a time, so that padding and transposing never copy the whole stack."""
     experts, outputs, inputs = stack.shape
     padding = -outputs % PANEL
     packed = empty_weight(format.shape(experts * (outputs + padding), inputs))
-    for part, matrix in zip(packed.split(outputs + padding), stack, strict=True):
-        part.copy_(backends.quantize(format, F.pad(matrix.cpu(), (0, 0, 0, padding)) if padding else matrix.cpu()))
+    for number, part in enumerate(packed.split(outputs + padding)):
+        matrix = stack[number].cpu()
+        part.copy_(backends.quantize(format, F.pad(matrix, (0, 0, 0, padding)) if padding else matrix))
+        if on_packed:
+            on_packed(number)
     return packed.to(stack.device)
 
 
-def pack(target: Target, matrix: Tensor, importance: Tensor | None = None) -> Tensor:
-    """Packs [outputs, inputs], or a stack of such matrices."""
+def pack(
+    target: Target, matrix: Tensor, importance: Tensor | None = None, on_packed: Callable[[int], None] | None = None
+) -> Tensor:
+    """Packs [outputs, inputs], or a stack of such matrices. `on_packed` gets the number of each finished expert."""
     slot, format = target.distinct[0], target.format
     refusal = f"Cannot quantize {slot.key(target.name)}"
     if matrix.is_meta:
@@ -36,7 +43,10 @@ def pack(target: Target, matrix: Tensor, importance: Tensor | None = None) -> Te
     if not matrix.is_floating_point() or matrix.element_size() == 1:
         raise ValueError(f"{refusal}: it is {matrix.dtype}, so something has quantized it already.")
     try:
-        packed = _pack_stack(format, matrix) if slot.is_stack else backends.quantize(format, matrix, importance)
+        if slot.is_stack:
+            packed = _pack_stack(format, matrix, on_packed)
+        else:
+            packed = backends.quantize(format, matrix, importance)
     except (NotFinite, TooLarge) as error:
         raise ValueError(f"{refusal}: {error}.") from None
     warn_of_lost_change(slot, format, matrix)
