@@ -3,7 +3,7 @@
 import math
 import re
 import reprlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ MAX_BUFFER_BYTES = 1 << 30
 MAX_NEW_WEIGHTS = 1 << 26  # A model may have this many weights beyond twice the checkpoint's, as for a new head.
 _IGNORED_ARGUMENTS = ("dtype", "torch_dtype", "quantization_config")
 _LAYER_COUNT = re.compile(r"(layers|n_layer|depth)$")
+_NUMBERED_EXPERT = re.compile(r"(.*\.experts)\.(\d{1,9})\.(.+)")
 _SIZE = re.compile(r"heads?$|size$|dim$|layers?$|n_embd$|d_model$|positions?(_embeddings)?$")
 
 
@@ -114,6 +115,16 @@ def _check_layers(folder: ModelFolder, model: Any, stored: Iterable[str]) -> Non
                 )
 
 
+def _lacking_expert(stored: Collection[str]) -> str | None:
+    """Describes a gap among experts that are stored one by one, over which transformers would fail to stack them."""
+    counts, leaves = dict[str, int](), dict[tuple[str, str], None]()
+    for found in filter(None, map(_NUMBERED_EXPERT.fullmatch, stored)):
+        owner, number, leaf = found.groups()
+        counts[owner], leaves[owner, leaf] = max(counts.get(owner, 0), int(number) + 1), None
+    keys = (f"{owner}.{number}.{leaf}" for owner, leaf in leaves for number in range(counts[owner]))
+    return next((f"The checkpoint is missing the tensor {key}." for key in keys if key not in stored), None)
+
+
 def _with_model_names(model: Any, headers: Headers) -> Headers:
     """Adds the model's own names to the headers, so that a checkpoint loads with or without a task head."""
     prefix = f"{model.base_model_prefix}."
@@ -123,7 +134,7 @@ def _with_model_names(model: Any, headers: Headers) -> Headers:
 
 
 def _compare_weights(folder: ModelFolder, model: Any, headers: Headers, arguments: dict[str, Any]) -> str | None:
-    """Raises for weights that are surely wrong. Describes a shape mismatch that transformers may yet convert."""
+    """Raises for weights that are surely wrong. Describes a mismatch that transformers may yet convert."""
     stored, parameters = _with_model_names(model, headers), dict(model.named_parameters())
     own = {key.rpartition(".")[2] for key in model.state_dict()}
     refuse_packed_tensors(folder.name, (key for key in headers if key.rpartition(".")[2] not in own))
@@ -148,7 +159,7 @@ def _compare_weights(folder: ModelFolder, model: Any, headers: Headers, argument
             or f"{folder.config_path} describes {needed:,} weights, and the checkpoint holds {held:,}."
             f"{_cite_sizes(folder, [max(largest.shape)])}"
         )
-    return mismatch
+    return mismatch or _lacking_expert(headers)
 
 
 def dry_run(
