@@ -14,8 +14,9 @@ namespace lb {
 using i64 = std::int64_t;
 using u8 = std::uint8_t;
 
-constexpr i64 kAbiVersion = 4;
+constexpr i64 kAbiVersion = 5;
 constexpr i64 kMaxHeadDim = 512, kMaxOutliers = 32, kTwisterWords = 624;
+constexpr i64 kMaxAdapters = 64, kMaxExperts = 4096, kMaxTaps = 16;
 
 enum Level : i64 { kPortable, kAvx2, kAvxVnni, kAvx512Vnni, kLevelCount };
 enum DType : i64 { kF32, kF16, kBF16, kBool };
@@ -61,15 +62,23 @@ enum Format : i64 {
 
 enum CacheFormat : i64 { kCacheF32, kCacheF16, kCacheBF16, kCacheInt8, kCacheFp8, kCacheInt4 };
 enum NormKind : i64 { kNoNorm, kRmsNorm, kLayerNorm };
-enum Activation : i64 { kSilu, kGelu, kGeluTanh };
-enum Gate : i64 { kNoGate, kOwnGate, kPackedGate };
-enum Op : i64 { kAttention, kMlp };
+enum Activation : i64 { kSilu, kGelu, kGeluTanh, kQuickGelu, kRelu, kReluSquared };
+// The gate has a matrix of its own, or is the first half of the rows of `up`, or its even rows.
+enum Gate : i64 { kNoGate, kOwnGate, kPackedGate, kInterleavedGate };
+enum Op : i64 { kAttention, kMlp, kExperts, kDeltaNet, kShortConv };
+// RoPE turns channel i together with channel i + rotary_dim / 2, or together with its neighbour.
+enum Rope : i64 { kNoRope, kRopeHalves, kRopeNeighbours };
+// A row of angles has one for each channel, or one for each pair, or one for each pair in its first half.
+enum Angles : i64 { kPerChannel, kPerPair, kPerPairTwice };
+enum Scoring : i64 { kSoftmax, kSigmoid };
 
 // Contiguous numbers in the caller's own dtype; absent when `data` is null.
 struct Array {
   void* data;
   DType dtype;
 };
+
+struct Adapter;
 
 struct Linear {
   Format format;
@@ -78,6 +87,14 @@ struct Linear {
   Array bias;
   const float* input_scale;   // kW8A8: multiplies each input channel before rounding.
   const float* static_scale;  // kW8A8: the activations' step, or 0 for one step per token.
+  const Adapter* adapters;
+  i64 adapter_count;
+};
+
+// LoRA: b(a(x)) * scale is added to a linear's output. Both matrices are kDense, and `a` has no bias.
+struct Adapter {
+  Linear a, b;
+  double scale;
 };
 
 struct Norm {
@@ -88,31 +105,88 @@ struct Norm {
 
 struct Attention {
   i64 heads, kv_heads, head_dim, causal, cross;
-  i64 window;  // A causal token sees this many keys, its own included. 0 means all.
-  i64 rotary;  // Which of a sequence's `rotaries` applies, if the sequence has any.
+  i64 state;    // Which of a sequence's `states` holds its keys and values.
+  i64 borrows;  // It has only Q. Another sublayer has written this step's keys and values to the state.
+  i64 window;   // A token sees the keys that are less than this far from its own. 0 means all.
+  i64 rotary;   // Which of a sequence's `rotaries` applies, if the sequence has any.
+  Rope rope;
+  Angles angles;
   double scale, softcap;
-  i64 qkv_count;
+  i64 qkv_count;  // 1 is Q, K and V in a row. With 2, the values are the keys before their norm.
   Linear qkv[3], out;
-  Norm q_norm, k_norm;
+  Norm q_norm, k_norm, v_norm;
   i64 qk_norm_spans_heads;
+  i64 gated;    // Each head of Q is followed by as many numbers, whose sigmoids multiply the head's output.
+  Array sinks;  // For each head, the score of one more key whose value is zero.
 };
 
 struct Mlp {
   Gate gate_kind;
   Activation activation;
   Linear gate, up, down;
+  // With a limit, gate and up are clamped to it and give silu(gate * sharpness) / sharpness * (up + 1).
+  double limit, sharpness;
+  const Linear* output_gate;  // If given, the sigmoid of its one output multiplies the result.
+  // Some of the step's `layer_inputs`, from this column on, take the place of a gate's other factor.
+  i64 takes_layer_input, layer_input_column;
 };
 
-// x = sum_norm(x + post_norm(op(pre_norm(x))) * scale)
+// Each token goes to the `top_k` experts with the highest scores, and gets their sum weighted by the scores.
+struct Experts {
+  i64 count, top_k;
+  Mlp first;  // The other experts' matrices and biases follow. A packed matrix starts with a new panel.
+  Linear router;
+  Norm router_norm;  // If given, it takes the place of the sublayer's pre_norm for the router.
+  double logit_scale;
+  Scoring scoring;
+  Array choice_bias;  // It is added to the scores for the choice alone.
+  i64 renormalizes;   // The chosen scores are divided by their sum.
+  double weight_scale;
+  Array expert_scales;
+};
+
+// A causal convolution of each channel by itself, with [channels][taps] weights.
+struct Convolution {
+  i64 taps;
+  Array weight, bias;
+};
+
+// out(norm(delta rule(silu(conv(q, k, v)), b, a)) * silu(z)). The inputs' rows are q, k, v, z, b and a in a
+// row. If `grouped`, they are q, k, v and z for each key head in turn, and then b and a likewise.
+struct DeltaNet {
+  i64 key_heads, value_heads, key_dim, value_dim, grouped;
+  i64 state;  // Which of a sequence's `recurrent_states` is its own.
+  i64 input_count;
+  Linear inputs[4], out;
+  Convolution conv;
+  Array a_log, dt_bias;
+  Norm norm;
+};
+
+// out(c * conv(b * x)), where the rows of `input` are b, c and x in a row.
+struct ShortConv {
+  i64 state;
+  Linear input, out;
+  Convolution conv;
+};
+
+// x = sum_norm(x + post_norm(op(pre_norm(x))) * scale * multiplier) * sum_scale
 struct Sublayer {
   Op op;
   const Attention* attention;
   const Mlp* mlp;
+  const Experts* experts;
+  const DeltaNet* delta_net;
+  const ShortConv* short_conv;
   Norm pre_norm, post_norm, sum_norm;
-  Array scale;
+  Array scale, sum_scale;
+  double multiplier;
   i64 scale_is_gate;  // The scale is one number that passes through tanh, rather than one per channel.
   i64 shares_input;   // The op reads what the sublayer before it read.
-  i64 ends_layer;     // The result is rounded to the step's dtype, as a layer's output is.
+  // Its output goes no further than post_norm. The next sublayer adds it to its own, before its `joint_norm`.
+  i64 joins_next;
+  Norm joint_norm;
+  i64 ends_layer;  // The result is rounded to the step's dtype, as a layer's output is.
 };
 
 // Sublayers in order. A whole language model also has an embedding before them and a head after them.
@@ -122,9 +196,10 @@ struct Stack {
   const Linear* embedding;
   const float* codebook;  // The value of each of the embedding's integer codes.
   double embedding_scale;
+  i64 adds_positions;  // Each token's row of a sequence's first `cos` is added to its embedding.
   Norm final_norm;
   const Linear* head;
-  double logit_softcap;
+  double logit_divisor, logit_softcap;
 };
 
 // One sequence's keys and values for one attention sublayer. Token t of a head lies in row
@@ -137,6 +212,23 @@ struct KVState {
   const std::int32_t* outliers;  // [heads][outlier_count]: key channels kept in fp16 beside the rounded row.
   i64 outlier_count;
 };
+
+// One sequence's memory for a delta net or a short convolution: a ring of snapshots. A step starts from
+// snapshot (past - origin) % slots. The next ones get the memory after each of its last `keep` tokens.
+struct RecurrentState {
+  // A snapshot is the convolution's last inputs as [taps][channels], and then a delta net's matrices as
+  // [value_heads][key_dim][value_dim], with `value_dim` rounded up to a multiple of 16.
+  float* snapshots;
+  i64 floats, slots, origin, keep;
+};
+
+static constexpr i64 conv_channels(const DeltaNet& op) {
+  return 2 * op.key_heads * op.key_dim + op.value_heads * op.value_dim;
+}
+static constexpr i64 snapshot_floats(const DeltaNet& op) {
+  return op.conv.taps * conv_channels(op) + op.value_heads * op.key_dim * ((op.value_dim + 15) / 16 * 16);
+}
+static constexpr i64 snapshot_floats(const ShortConv& op) { return op.conv.taps * op.out.cols; }
 
 // RoPE's angles, as [rows][dim].
 struct Rotary {
@@ -154,12 +246,16 @@ struct Mask {
 struct Sequence {
   i64 tokens, past;                // The new tokens, and those that came before them.
   i64 source_tokens, source_past;  // The same for the source of cross attention.
-  const KVState* states;           // One for each attention sublayer. Without them nothing is remembered.
+  const KVState* states;           // Without them no keys and values are remembered.
   i64 state_count;
+  const RecurrentState* recurrent_states;  // Without them the sequence starts here.
+  i64 recurrent_state_count;
   const Rotary* rotaries;
   i64 rotary_count, rotary_row;  // The first new token has the angles of `rotary_row`.
   Mask mask, cross_mask;
-  const u8* visible;  // Whether each of the first `visible_count` tokens may be attended to.
+  // Whether each of the first `visible_count` tokens may be attended to. A recurrent op reads others as
+  // zeros.
+  const u8* visible;
   i64 visible_count;
 };
 
@@ -172,6 +268,8 @@ struct Step {
   Array output;  // Its dtype is the step's. A stack with a head needs no `data` here.
   Array source;  // The states that cross attention takes its keys and values from.
   Array mlp_row_scale;
+  Array layer_inputs;  // [tokens][layer_input_width]
+  i64 layer_input_width;
   const i64* logit_tokens;  // The tokens whose logits are wanted, counted through the step.
   i64 logit_count;
   float* logits;

@@ -87,9 +87,20 @@ class Checks {
   void check_linear(const Linear& linear, i64 rows, i64 cols) {
     check_matrix(linear);
     require(linear.rows == rows && linear.cols == cols, kBadSize);
+    require(within(linear.adapter_count, 0, kMaxAdapters), kBadSize);
+    require(linear.adapters || !linear.adapter_count, kNullPointer);
+    for (i64 i = 0; !status_ && i < linear.adapter_count; ++i) check_adapter(linear.adapters[i], rows, cols);
     if (linear.format != kW8A8) return;
     require(cols <= kMaxW8A8Cols, kBadSize);
     require(linear.input_scale && linear.static_scale, kNullPointer);
+  }
+
+  void check_adapter(const Adapter& adapter, i64 rows, i64 cols) {
+    const Linear &a = adapter.a, &b = adapter.b;
+    check_matrix(a);
+    check_matrix(b);
+    require(a.format == kDense && b.format == kDense && !a.bias.data, kBadFormat);
+    require(a.cols == cols && a.rows == b.cols && b.rows == rows, kBadSize);
   }
 
   void check_lookup(const Linear& table, const float* codebook, const i64* ids, i64 count) {

@@ -1,14 +1,14 @@
 // What `lb_step` requires of a stack and a step. The kernels rely on all of it.
 #pragma once
 
-#include "checks.h"
+#include "op_checks.h"
 
 namespace lb {
 namespace {
 
-class StepChecks : public Checks {
+class StepChecks : public OpChecks {
  public:
-  using Checks::Checks;
+  using OpChecks::OpChecks;
 
   void step_call(const Stack* stack, const Step* step) {
     if (!require(stack && step, kNullPointer)) return;
@@ -17,14 +17,6 @@ class StepChecks : public Checks {
   }
 
  private:
-  static constexpr i64 kMaxSublayers = 1 << 16;
-
-  void check_norm(const Norm& norm) {
-    require(within(norm.kind, kNoNorm, kLayerNorm), kBadNorm);
-    check_floats(norm.weight, false);
-    check_floats(norm.bias, false);
-  }
-
   void check_stack(const Stack& stack) {
     require(is_size(stack.width) && within(stack.sublayer_count, 1, kMaxSublayers), kBadSize);
     require(stack.sublayers, kNullPointer);
@@ -33,8 +25,10 @@ class StepChecks : public Checks {
       check_sublayer(sublayer, stack.width);
       const bool starts_layer = i == 0 || stack.sublayers[i - 1].ends_layer;
       require(!(starts_layer && sublayer.shares_input), kBadFlag);
+      require(!(sublayer.ends_layer && sublayer.joins_next), kBadFlag);
       require(sublayer.ends_layer || i + 1 < stack.sublayer_count, kBadFlag);
     }
+    require(within(stack.adds_positions, 0, bool(stack.embedding)), kBadFlag);
     check_norm(stack.final_norm);
     if (stack.head) check_linear(*stack.head, stack.head->rows, stack.width);
   }
@@ -43,45 +37,14 @@ class StepChecks : public Checks {
     check_norm(sublayer.pre_norm);
     check_norm(sublayer.post_norm);
     check_norm(sublayer.sum_norm);
+    check_norm(sublayer.joint_norm);
+    check_flag(sublayer.joins_next);
     check_flag(sublayer.scale_is_gate);
     check_flag(sublayer.shares_input);
     check_flag(sublayer.ends_layer);
     check_floats(sublayer.scale, sublayer.scale_is_gate);
-    switch (sublayer.op) {
-      case kAttention:
-        if (require(sublayer.attention, kNullPointer)) check_attention(*sublayer.attention, width);
-        return;
-      case kMlp:
-        if (require(sublayer.mlp, kNullPointer)) check_mlp(*sublayer.mlp, width);
-        return;
-    }
-    require(false, kBadOp);
-  }
-
-  void check_attention(const Attention& op, i64 width) {
-    check_flag(op.cross);
-    check_flag(op.qk_norm_spans_heads);
-    require(within(op.causal, 0, !op.cross), kBadFlag);
-    check_norm(op.q_norm);
-    check_norm(op.k_norm);
-    require(op.qkv_count == 3 || (op.qkv_count == 1 && !op.cross), kBadSize);
-    require(is_size(op.heads) && is_size(op.kv_heads) && op.heads % op.kv_heads == 0, kBadSize);
-    if (!require(within(op.head_dim, 1, kMaxHeadDim) && op.window >= 0 && op.rotary >= 0, kBadSize)) return;
-    const i64 q_width = op.heads * op.head_dim, kv_width = op.kv_heads * op.head_dim;
-    check_linear(op.qkv[0], op.qkv_count == 1 ? q_width + 2 * kv_width : q_width, width);
-    for (i64 i = 1; i < op.qkv_count; ++i)
-      check_linear(op.qkv[i], kv_width, op.cross ? op.qkv[1].cols : width);
-    check_linear(op.out, width, q_width);
-  }
-
-  void check_mlp(const Mlp& op, i64 width) {
-    const i64 inner = op.down.cols;
-    require(within(op.gate_kind, kNoGate, kPackedGate), kBadGate);
-    require(within(op.activation, kSilu, kGeluTanh), kBadActivation);
-    if (!require(is_size(inner), kBadSize)) return;
-    if (op.gate_kind == kOwnGate) check_linear(op.gate, inner, width);
-    check_linear(op.up, op.gate_kind == kPackedGate ? 2 * inner : inner, width);
-    check_linear(op.down, width, inner);
+    check_floats(sublayer.sum_scale, false);
+    check_op(sublayer, width);
   }
 
   void check_step(const Stack& stack, const Step& step) {
@@ -90,6 +53,7 @@ class StepChecks : public Checks {
     i64 tokens = 0, sources = 0;
     for (i64 s = 0; !status_ && s < step.sequence_count; ++s) {
       if (!check_sequence(step.sequences[s])) return;
+      if (stack.adds_positions) check_positions(step.sequences[s], stack.width);
       tokens += step.sequences[s].tokens;
       sources += step.sequences[s].source_tokens;
     }
@@ -98,6 +62,8 @@ class StepChecks : public Checks {
     check_floats(step.output, !stack.head);
     check_floats(step.source, sources);
     check_floats(step.mlp_row_scale, false);
+    check_floats(step.layer_inputs, step.layer_input_width);
+    require(within(step.layer_input_width, 0, kMaxSize) && fits(tokens, step.layer_input_width), kBadSize);
     if (stack.embedding) {
       require(stack.embedding->cols == stack.width, kBadSize);
       check_lookup(*stack.embedding, stack.codebook, step.ids, tokens);
@@ -106,7 +72,7 @@ class StepChecks : public Checks {
     require(!stack.head || fits(step.logit_count, stack.head->rows), kBadSize);
     require(step.logits || !step.logit_count, kNullPointer);
     check_indices(step.logit_tokens, step.logit_count, tokens);
-    check_attention_inputs(stack, step, tokens, sources);
+    check_op_inputs(stack, step, tokens, sources);
   }
 
   bool check_sequence(const Sequence& sequence) {
@@ -115,37 +81,69 @@ class StepChecks : public Checks {
             kBadSize);
     require(within(sequence.state_count, 0, kMaxSublayers) &&
                 within(sequence.rotary_count, 0, kMaxSublayers) && within(sequence.rotary_row, 0, kMaxSize) &&
-                within(sequence.visible_count, 0, kMaxSize),
+                within(sequence.visible_count, 0, kMaxSize) &&
+                within(sequence.recurrent_state_count, 0, kMaxSublayers),
             kBadSize);
-    require(sequence.states || !(sequence.state_count || sequence.past || sequence.source_past),
-            kNullPointer);
+    require(sequence.states || !(sequence.state_count || sequence.source_past), kNullPointer);
+    require(sequence.recurrent_states || !sequence.recurrent_state_count, kNullPointer);
     require(sequence.rotaries || !sequence.rotary_count, kNullPointer);
     return require(sequence.visible || !sequence.visible_count, kNullPointer);
   }
 
-  void check_attention_inputs(const Stack& stack, const Step& step, i64 tokens, i64 sources) {
+  void check_positions(const Sequence& sequence, i64 width) {
+    if (!require(sequence.rotary_count > 0, kBadSize)) return;
+    const Rotary& table = sequence.rotaries[0];
+    require(table.dim == width && within(table.rows, sequence.rotary_row + sequence.tokens, kMaxSize),
+            kBadSize);
+    check_floats(table.cos, true);
+  }
+
+  void check_op_inputs(const Stack& stack, const Step& step, i64 tokens, i64 sources) {
     bool has_cross = false;
-    for (i64 i = 0, index = 0; !status_ && i < stack.sublayer_count; ++i) {
-      if (stack.sublayers[i].op != kAttention) continue;
-      const Attention& op = *stack.sublayers[i].attention;
-      has_cross |= bool(op.cross);
-      require(fits(tokens + sources, op.heads, op.head_dim), kBadSize);
-      require(!op.cross || fits(sources, op.qkv[1].cols), kBadSize);
-      for (i64 s = 0; !status_ && s < step.sequence_count; ++s) check_attending(op, step.sequences[s], index);
-      ++index;
+    for (i64 i = 0; !status_ && i < stack.sublayer_count; ++i) {
+      const Sublayer& sublayer = stack.sublayers[i];
+      if (sublayer.op == kAttention) {
+        const Attention& op = *sublayer.attention;
+        has_cross |= bool(op.cross);
+        require(fits(tokens + sources, op.heads, op.head_dim), kBadSize);
+        require(!op.cross || fits(sources, op.qkv[1].cols), kBadSize);
+        for (i64 s = 0; !status_ && s < step.sequence_count; ++s) check_attending(op, step.sequences[s]);
+      } else if (sublayer.op == kMlp && sublayer.mlp->takes_layer_input) {
+        require(sublayer.mlp->layer_input_column + sublayer.mlp->down.cols <= step.layer_input_width,
+                kBadSize);
+      } else if (sublayer.op == kDeltaNet) {
+        check_recurrent_states(step, sublayer.delta_net->state, snapshot_floats(*sublayer.delta_net));
+      } else if (sublayer.op == kShortConv) {
+        check_recurrent_states(step, sublayer.short_conv->state, snapshot_floats(*sublayer.short_conv));
+      }
     }
     require(has_cross || !sources, kBadSize);
   }
 
-  // `index` counts the stack's attention sublayers.
-  void check_attending(const Attention& op, const Sequence& sequence, i64 index) {
+  void check_recurrent_states(const Step& step, i64 index, i64 floats) {
+    for (i64 s = 0; !status_ && s < step.sequence_count; ++s) {
+      const Sequence& sequence = step.sequences[s];
+      require(sequence.recurrent_states || !sequence.past, kNullPointer);
+      if (!sequence.recurrent_states || !require(index < sequence.recurrent_state_count, kBadSize)) continue;
+      const RecurrentState& state = sequence.recurrent_states[index];
+      require(state.snapshots, kNullPointer);
+      require(state.floats == floats && within(state.slots, 2, kMaxSize) && fits(state.slots, floats) &&
+                  within(state.keep, 1, state.slots - 1) && within(state.origin, -kMaxSize, sequence.past),
+              kBadSize);
+    }
+  }
+
+  void check_attending(const Attention& op, const Sequence& sequence) {
     const Mask& mask = op.cross ? sequence.cross_mask : sequence.mask;
     require(within(mask.entries.dtype, kF32, kBool), kBadDType);
     require(mask.head_stride >= 0 && fits(mask.head_stride, op.heads), kBadSize);
     require(mask.token_stride >= 0 && fits(mask.token_stride, sequence.tokens), kBadSize);
-    if (!op.cross && sequence.rotary_count && require(op.rotary < sequence.rotary_count, kBadSize)) {
+    if (op.rope && !op.cross && sequence.rotary_count &&
+        require(op.rotary < sequence.rotary_count, kBadSize)) {
       const Rotary& rotary = sequence.rotaries[op.rotary];
-      require(within(rotary.dim, 2, op.head_dim) && rotary.dim % 2 == 0, kBadSize);
+      require(op.angles == kPerPair ? within(rotary.dim, 1, op.head_dim / 2)
+                                    : within(rotary.dim, 2, op.head_dim) && rotary.dim % 2 == 0,
+              kBadSize);
       require(within(rotary.rows, sequence.rotary_row + sequence.tokens, kMaxSize), kBadSize);
       check_floats(rotary.cos, true);
       check_floats(rotary.sin, true);
@@ -153,8 +151,9 @@ class StepChecks : public Checks {
     const i64 past = op.cross ? sequence.source_past : sequence.past;
     const i64 added = op.cross ? sequence.source_tokens : sequence.tokens;
     require(past + added > 0, kBadSize);
-    if (sequence.states && require(index < sequence.state_count, kBadSize))
-      check_state(op, sequence.states[index], past, added);
+    require(sequence.states || !(past || op.borrows), kNullPointer);
+    if (sequence.states && require(op.state < sequence.state_count, kBadSize))
+      check_state(op, sequence.states[op.state], past, added);
   }
 
   void check_state(const Attention& op, const KVState& state, i64 past, i64 added) {

@@ -51,6 +51,7 @@ class Team {
   Upcoming upcoming;
 
   int rank() const { return rank_; }
+  i64 shares() const { return progress_.shares; }
 
   // The first task of this thread's own run, in a stage of `count` tasks.
   i64 first_task(i64 count) const { return ceil_div(rank_ % progress_.shares * count, progress_.shares); }

@@ -5,8 +5,6 @@
 // sequence. Only the queries and attention's output exist for all tokens at once.
 #pragma once
 
-#include <algorithm>
-
 #include "attention_few.h"
 #include "attention_many.h"
 #include "sublayer.h"
@@ -14,24 +12,17 @@
 namespace lb {
 namespace {
 
-// Where a sequence starts among the tokens, the tasks and the scratch floats of a step.
-struct SequenceStart {
-  i64 token, source, task, scratch;
-};
-
 class AttentionSublayer {
  public:
-  // `index` counts the stack's attention sublayers. `starts` is this thread's room for one entry per
-  // sequence, or null while the arena only measures.
-  AttentionSublayer(const Attention& op, SublayerFrame frame, Arena& arena, const Step& step, i64 index,
+  // `starts` is this thread's room for one entry per sequence, or null while the arena only measures.
+  AttentionSublayer(const Attention& op, SublayerFrame frame, Arena& arena, const Step& step,
                     SequenceStart* starts)
       : op_(op),
         frame_(frame),
         step_(step),
-        index_(index),
         q_width_(op.heads * op.head_dim),
         kv_width_(op.kv_heads * op.head_dim),
-        qkv_stride_(round_up(q_width_ + 2 * kv_width_, kStrip) + kLanes),
+        qkv_stride_(round_up((1 + op.gated) * q_width_ + 2 * kv_width_, kStrip) + kLanes),
         qkv_readers_(op.qkv, op.cross ? 1 : op.qkv_count),
         source_readers_(op.qkv + 1, op.cross ? 2 : 0),
         out_readers_(&op.out, 1),
@@ -89,6 +80,7 @@ class AttentionSublayer {
     qkv_ = arena.take<float>(longest * qkv_stride_);
     scratch_ = arena.take<float>(total_.scratch);
     output_ = arena.take<float>(tile_floats ? total_.token * q_width_ : 0);
+    gates_ = arena.take<float>(op_.gated ? total_.token * q_width_ : 0);
     own_ = arena.take_own<float>(greater(tile_floats, q_width_));
   }
 
@@ -117,7 +109,7 @@ class AttentionSublayer {
     const i64 keys = op_.cross ? sequence.source_tokens : sequence.tokens;
     const KVState unsaved{nullptr, nullptr, kCacheF32, op_.kv_heads, op_.head_dim, keys, keys, 0,
                           0,       nullptr, 0};
-    AttentionView view(op_, sequence, sequence.states ? sequence.states[index_] : unsaved);
+    AttentionView view(op_, sequence, sequence.states ? sequence.states[op_.state] : unsaved);
     view.queries = scratch;
     if (scratch && !sequence.states) {
       view.cache.keys = reinterpret_cast<u8*>(scratch + query_floats(view));
@@ -131,12 +123,9 @@ class AttentionSublayer {
     SequenceStart start;
   };
 
-  // The sequence that holds the step's token, source token or task of that number.
   Found find(i64 SequenceStart::* field, i64 number) const {
-    auto is_before = [&](i64 wanted, const SequenceStart& start) { return wanted < start.*field; };
-    const SequenceStart* start =
-        std::upper_bound(starts_, starts_ + step_.sequence_count, number, is_before) - 1;
-    return {view_of(start - starts_, scratch_ + start->scratch), *start};
+    const i64 s = find_sequence(starts_, step_.sequence_count, field, number);
+    return {view_of(s, scratch_ + starts_[s].scratch), starts_[s]};
   }
 
   void enter_source(Team& team, i64 first) const {
@@ -148,7 +137,7 @@ class AttentionSublayer {
     team.each(count, [&](i64 t) {
       const auto [view, start] = find(&SequenceStart::source, first + t);
       float* keys = qkv_ + t * qkv_stride_;
-      normalize_heads(keys, op_.kv_heads, op_.k_norm);
+      normalize_keys_and_values(keys, op_.kv_heads);
       for (i64 head = 0; head < op_.kv_heads; ++head, keys += op_.head_dim)
         view.cache.write(head, view.past + first + t - start.source, keys, keys + kv_width_);
     });
@@ -163,41 +152,47 @@ class AttentionSublayer {
     if (places_in_task_) return;
     team.each(count, [&](i64 t) {
       const auto [view, start] = find(&SequenceStart::token, first + t);
-      place(view, first + t - start.token, qkv_ + t * qkv_stride_, 0, op_.kv_heads);
+      place(view, start, first + t - start.token, qkv_ + t * qkv_stride_, 0, op_.kv_heads);
     });
   }
 
-  void normalize_heads(float* heads, i64 count, const Norm& norm) const {
-    const i64 size = count * op_.head_dim, span = op_.qk_norm_spans_heads ? size : op_.head_dim;
-    for (i64 at = 0; at < size; at += span) normalize(heads + at, span, norm);
+  void normalize_heads(float* heads, i64 count, i64 stride, const Norm& norm) const {
+    if (op_.qk_norm_spans_heads) return normalize(heads, count * op_.head_dim, norm);
+    for (i64 head = 0; head < count; ++head) normalize(heads + head * stride, op_.head_dim, norm);
+  }
+
+  void normalize_keys_and_values(float* keys, i64 count) const {
+    const i64 dim = op_.head_dim;
+    if (op_.qkv_count == 2) std::memcpy(keys + kv_width_, keys, count * dim * sizeof(float));
+    normalize_heads(keys, count, dim, op_.k_norm);
+    for (i64 head = 0; head < count; ++head) normalize(keys + kv_width_ + head * dim, dim, op_.v_norm);
   }
 
   // Turns one token's projections for `count` KV heads into its queries and its rows of the cache.
-  void place(const AttentionView& view, i64 token, float* qkv, i64 first_head, i64 count) const {
-    const i64 dim = op_.head_dim;
-    float *queries = qkv + first_head * view.group * dim, *keys = qkv + q_width_ + first_head * dim;
-    normalize_heads(queries, count * view.group, op_.q_norm);
-    if (!op_.cross) normalize_heads(keys, count, op_.k_norm);
-    if (!op_.cross && view.sequence.rotary_count) {
-      const Rotary& rotary = view.sequence.rotaries[op_.rotary];
-      const i64 at = (view.sequence.rotary_row + token) * rotary.dim;
-      float cos[kMaxHeadDim + kLanes], sin[kMaxHeadDim + kLanes];
-      for (i64 d = 0; d < rotary.dim + kLanes; d += kLanes) {
-        store(cos + d, load(advance(rotary.cos, at), d, rotary.dim));
-        store(sin + d, load(advance(rotary.sin, at), d, rotary.dim));
-      }
-      for (i64 head = 0; head < count * view.group; ++head)
-        rotate(queries + head * dim, cos, sin, rotary.dim);
-      for (i64 head = 0; head < count; ++head) rotate(keys + head * dim, cos, sin, rotary.dim);
+  void place(const AttentionView& view, const SequenceStart& start, i64 token, float* qkv, i64 first_head,
+             i64 count) const {
+    const i64 dim = op_.head_dim, q_stride = (1 + op_.gated) * dim;
+    const bool has_keys = !op_.cross && !op_.borrows;
+    float *queries = qkv + first_head * view.group * q_stride,
+          *keys = qkv + op_.heads * q_stride + first_head * dim;
+    normalize_heads(queries, count * view.group, q_stride, op_.q_norm);
+    if (has_keys) normalize_keys_and_values(keys, count);
+    if (op_.rope && !op_.cross && view.sequence.rotary_count) {
+      const Rotation rotation(op_, view.sequence.rotaries[op_.rotary], view.sequence.rotary_row + token);
+      for (i64 head = 0; head < count * view.group; ++head) rotation.turn(queries + head * q_stride);
+      for (i64 head = 0; has_keys && head < count; ++head) rotation.turn(keys + head * dim);
     }
     for (i64 head = first_head; head < first_head + count; ++head, keys += dim) {
-      for (i64 member = 0; member < view.group; ++member, queries += dim) {
+      for (i64 member = 0; member < view.group; ++member, queries += q_stride) {
         float* query = view.query(head, token * view.group + member);
         view.cache.prepare(query, queries, head);
         for (i64 d = 0; d < view.cache.query_dim; d += kLanes)
           store(query + d, load(query + d) * float(op_.scale));
+        if (op_.gated)
+          std::memcpy(gates_ + (start.token + token) * q_width_ + (head * view.group + member) * dim,
+                      queries + dim, dim * sizeof(float));
       }
-      if (!op_.cross) view.cache.write(head, view.past + token, keys, keys + kv_width_);
+      if (has_keys) view.cache.write(head, view.past + token, keys, keys + kv_width_);
     }
   }
 
@@ -207,7 +202,7 @@ class AttentionSublayer {
     if (!is_few(view)) return ManyTokenAttention(view).run(task, own_, output_ + start.token * q_width_);
     few(view).prefetch_first_rows(task);
     for (i64 token = 0; places_in_task_ && token < view.sequence.tokens; ++token)
-      place(view, token, qkv_ + (start.token + token) * qkv_stride_, task, 1);
+      place(view, start, token, qkv_ + (start.token + token) * qkv_stride_, task, 1);
     few(view).run(task);
   }
 
@@ -216,14 +211,18 @@ class AttentionSublayer {
     frame_.project_and_add(team, multiplier_, out_readers_, first, count, [&](i64 t) {
       const auto [view, start] = find(&SequenceStart::token, first + t);
       if (is_few(view)) few(view).collect(first + t - start.token, own_);
-      out_readers_.put(t, floats(is_few(view) ? own_ : output_ + (first + t) * q_width_));
+      const Array heads = floats(is_few(view) ? own_ : output_ + (first + t) * q_width_);
+      for (i64 i = 0; op_.gated && i < q_width_; i += kLanes)
+        store(heads, i, q_width_,
+              load(heads, i, q_width_) * sigmoid(load(floats(gates_ + (first + t) * q_width_), i, q_width_)));
+      out_readers_.put(t, heads);
     });
   }
 
   const Attention& op_;
   SublayerFrame frame_;
   const Step& step_;
-  i64 index_, q_width_, kv_width_, qkv_stride_, source_chunk_, slice_;
+  i64 q_width_, kv_width_, qkv_stride_, source_chunk_, slice_;
   Readers qkv_readers_, source_readers_, out_readers_;
   Multiplier multiplier_;
   const SequenceStart* starts_;
@@ -231,7 +230,7 @@ class AttentionSublayer {
   double attention_multiplies_ = 0;
   // While each KV head is a single task, that task does its own RoPE and cache write, which saves a stage.
   bool places_in_task_;
-  float *qkv_, *scratch_, *output_, *own_;
+  float *qkv_, *scratch_, *output_, *gates_, *own_;
 };
 
 }  // namespace

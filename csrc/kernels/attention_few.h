@@ -56,7 +56,7 @@ class FewTokenAttention {
         for (i64 d = 0; d < dim; d += kLanes)
           store(sums + d, fma(load(part + d), splat(weight), load(sums + d)));
       }
-      a_.finish(sums, total, out + head * a_.op.head_dim);
+      a_.finish(sums, top, total, head, out);
     }
   }
 

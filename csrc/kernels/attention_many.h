@@ -200,8 +200,8 @@ class ManyTokenAttention {
                   [&](int i, F row) LB_LAMBDA { store(tile.decoded + i * dim + d, row); });
       for (i64 i = 0; i < lesser(kLanes, tile.rows - q); ++i) {
         const i64 row = tile.first_row + q + i, head = tile.kv_head * a_.group + row % a_.group;
-        a_.finish(tile.decoded + i * dim, tile.total[q + i],
-                  output + (row / a_.group * a_.op.heads + head) * a_.op.head_dim);
+        a_.finish(tile.decoded + i * dim, tile.top[q + i], tile.total[q + i], head,
+                  output + row / a_.group * a_.op.heads * a_.op.head_dim);
       }
     }
   }

@@ -35,8 +35,12 @@ struct AttentionView {
 
   // A row sees the keys from `first_key` to before `end_key`. A mask, when there is one, says it all.
   bool causal() const { return op.causal && !mask.entries.data; }
-  i64 end_key(i64 row) const { return causal() ? past + row / group + 1 : keys; }
-  i64 first_key(i64 row) const { return causal() && op.window ? greater(0, end_key(row) - op.window) : 0; }
+  i64 window() const { return op.cross || mask.entries.data ? 0 : op.window; }
+  i64 own_key(i64 row) const { return past + row / group; }
+  i64 first_key(i64 row) const { return window() ? greater(0, own_key(row) + 1 - window()) : 0; }
+  i64 end_key(i64 row) const {
+    return causal() ? own_key(row) + 1 : window() ? lesser(keys, own_key(row) + window()) : keys;
+  }
 
   // Padding that was stored is hidden from every row. No key from `hiding_end` on is padding.
   i64 hiding_end() const { return op.cross || mask.entries.data ? 0 : sequence.visible_count - first_token; }
@@ -64,9 +68,12 @@ struct AttentionView {
   }
 
   // Turns `dim` weighted sums of values into a head of the output. A row that sees no key gives zeros.
-  void finish(float* sums, float total_weight, float* head) const {
+  // The weights are relative to that of the score `top`, and `token_output` has all heads of one token.
+  void finish(float* sums, float top, float total_weight, i64 number, float* token_output) const {
     if (cache.rotated()) hadamard(sums, cache.dim);
+    if (op.sinks.data) total_weight += std::exp(scalar(op.sinks, number) - top);
     const float gain = inverse(total_weight);
+    float* head = token_output + number * op.head_dim;
     for (i64 d = 0; d < op.head_dim; d += kLanes) store(floats(head), d, op.head_dim, load(sums + d) * gain);
   }
 

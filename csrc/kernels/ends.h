@@ -23,9 +23,22 @@ class Embedding {
       for (i64 i = 0; i < width; i += kLanes)
         store(row, i, width, load(row, i, width) * float(stack_.embedding_scale));
     });
+    if (stack_.adds_positions) team.each(1, [&](i64) { add_positions(); });
   }
 
  private:
+  void add_positions() const {
+    const i64 width = stack_.width;
+    Array row = hidden_;
+    for (const Sequence* each = step_.sequences; each < step_.sequences + step_.sequence_count; ++each) {
+      const Array positions = advance(each->rotaries[0].cos, each->rotary_row * width);
+      const i64 count = each->tokens * width;
+      for (i64 i = 0; i < count; i += kLanes)
+        store(row, i, count, load(row, i, count) + load(positions, i, count));
+      row = advance(row, count);
+    }
+  }
+
   const Stack& stack_;
   const Step& step_;
   Array hidden_;
@@ -53,7 +66,7 @@ class Head {
 
   void run(Team& team, i64 unit) const {
     const i64 first = unit * chunk_, width = stack_.width, vocabulary = stack_.head->rows;
-    const float cap = float(stack_.logit_softcap);
+    const float cap = float(stack_.logit_softcap), divisor = float(stack_.logit_divisor);
     auto rounded = [&](F values) LB_LAMBDA { return rounded_to(hidden_.dtype, values); };
     auto put_normed = [&](i64 t) {
       read_row(row_, advance(hidden_, step_.logit_tokens[first + t] * width), width);
@@ -63,6 +76,7 @@ class Head {
     };
     auto store_logits = [&](i64 t, i64 column, i64 end, F sums) {
       F logits = rounded(sums);
+      if (divisor != 1) logits = rounded(logits / splat(divisor));
       if (cap) logits = rounded(rounded(tanh(rounded(logits / splat(cap)))) * cap);
       store(floats(step_.logits + (first + t) * vocabulary), column, end, logits);
     };

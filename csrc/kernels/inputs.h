@@ -42,8 +42,12 @@ class Input {
     });
   }
 
+  static i64 tile_for(i64 tokens) {
+    return lesser(kTileTokens, ceil_div(tokens, greater(1, ceil_div(tokens, kTileTokens))));
+  }
+
   void allocate(Arena& arena, i64 tokens, bool is_private) {
-    tile_ = lesser(kTileTokens, ceil_div(tokens, greater(1, ceil_div(tokens, kTileTokens))));
+    tile_ = tile_for(tokens);
     // The odd vector keeps rows of a power-of-two width out of each other's cache sets.
     stride_ = blocks_ * kBlockCols + kLanes;
     if (kind_ == kFloats) {
@@ -52,6 +56,16 @@ class Input {
       const i64 count = round_up(tokens, tile_) * blocks_ * span();
       rounded_ = is_private ? arena.take_own<RoundedBlock>(count) : arena.take<RoundedBlock>(count);
     }
+  }
+
+  // An input of its own for some tokens, in this one's room from token `first` on. It may take the room of up
+  // to kTileTokens - 1 tokens more.
+  Input part(i64 first, i64 tokens) const {
+    Input made = *this;
+    made.tile_ = tile_for(tokens);
+    kind_ == kFloats ? void(made.floats_ += first * stride_)
+                     : void(made.rounded_ += first * blocks_ * span());
+    return made;
   }
 
   Kind kind() const { return kind_; }
@@ -157,48 +171,6 @@ class Input {
   i64 blocks_ = 0, tile_ = 1, stride_ = 0;
   float* floats_ = nullptr;
   RoundedBlock* rounded_ = nullptr;
-};
-
-// Linears that read the same activations. These are rounded once for all that agree on how.
-class Readers {
- public:
-  Readers() = default;
-  Readers(const Linear* linears, i64 count) {
-    for (i64 i = 0; i < count; ++i) add(linears[i]);
-  }
-
-  void add(const Linear& linear) {
-    const Input input(linear);
-    int slot = 0;
-    while (slot < distinct_ && !inputs_[slot].serves(input)) ++slot;
-    if (slot == distinct_) inputs_[distinct_++] = input;
-    linears_[count_] = &linear;
-    slots_[count_++] = slot;
-  }
-
-  // Preparing one token is quicker than waiting for another thread to do it. So each thread then has a
-  // private copy, unless the caller has enough work to share out.
-  void allocate(Arena& arena, i64 tokens, bool shared = false) {
-    is_private_ = tokens == 1 && !shared;
-    for (int i = 0; i < distinct_; ++i) inputs_[i].allocate(arena, tokens, is_private_);
-  }
-
-  bool is_private() const { return is_private_; }
-  int count() const { return count_; }
-
-  void put(i64 token, Array from) const {
-    for (int i = 0; i < distinct_; ++i) inputs_[i].put(token, from);
-  }
-
-  const Linear& linear(int index) const { return *linears_[index]; }
-  const Input& input(int index) const { return inputs_[slots_[index]]; }
-
- private:
-  static constexpr int kMost = 3;  // Q, K and V.
-  const Linear* linears_[kMost];
-  Input inputs_[kMost];
-  int slots_[kMost], count_ = 0, distinct_ = 0;
-  bool is_private_ = false;
 };
 
 }  // namespace

@@ -1,15 +1,15 @@
 // Whole matmuls, shared out over a team strip by strip.
 #pragma once
 
-#include "one_token.h"
+#include "readers.h"
 
 namespace lb {
 namespace {
 
 // Tokens pass through the matmuls in equal chunks, small enough for their activations to stay in cache.
-constexpr i64 chunk_size(i64 tokens) {
-  constexpr i64 kMost = 264;
-  return tokens <= kMost ? tokens : round_up(ceil_div(tokens, ceil_div(tokens, kMost)), kTileTokens);
+constexpr i64 kMostChunkTokens = 264;
+constexpr i64 chunk_size(i64 tokens, i64 most = kMostChunkTokens) {
+  return tokens <= most ? tokens : round_up(ceil_div(tokens, ceil_div(tokens, most)), kTileTokens);
 }
 
 constexpr i64 strips_in(i64 rows) { return ceil_div(rows, kStrip); }
@@ -25,6 +25,10 @@ template <class Fill, class Task>
 void for_each_task(Team& team, const Readers& readers, i64 tokens, Fill fill, i64 tasks, Task task) {
   bool is_filled = !readers.is_private();
   if (is_filled && !std::is_same_v<Fill, Filled>) team.each(tokens, fill);
+  team.each(readers.adapter_tasks(), [&](i64 index) {
+    if (!std::exchange(is_filled, true)) fill(0);
+    readers.run_adapter_task(index, tokens);
+  });
   team.each(tasks, [&](i64 index) {
     if (!std::exchange(is_filled, true)) fill(0);
     task(index);
@@ -56,9 +60,30 @@ class Multiplier {
   float* strip(const Readers& readers, int index, i64 first_row, i64 tokens, int slot = 0,
                const Destinations& destinations = {}) const {
     float* sums = sums_ + slot * slot_size_;
-    multiply_strip(readers.linear(index), first_row, readers.input(index), tokens, sums, expanded_,
-                   destinations);
+    readers.strip(index, first_row, tokens, sums, expanded_, destinations);
     return sums;
+  }
+
+  static i64 tasks_of(const Linear& linear, i64 tokens) {
+    return is_streamed(linear, tokens) ? one_token_tasks(linear.rows) : strips_in(linear.rows);
+  }
+
+  // One task of one reader. The outputs go sixteen at a time to emit(token, row, sums).
+  template <class Emit>
+  LB_INLINE void multiply(const Readers& readers, int index, i64 task, i64 tokens, Emit emit,
+                          const Destinations& destinations) const {
+    if (is_streamed(readers.linear(index), tokens)) {
+      const PanelStreams panels = PanelStreams::of_task(readers.linear(index), task);
+      float sums[kStreams * kLanes];
+      readers.one_token(index, panels, sums);
+      for (int s = 0; s < panels.count(); ++s) emit(0, panels.first_row(s), load(sums + s * kLanes));
+      return;
+    }
+    const float* sums =
+        strip(readers, index, task * kStrip, tokens, 0, destinations.from_column(task * kStrip));
+    for (i64 token = 0; token < tokens; ++token)
+      for (int half = 0; half < kStrip; half += kLanes, sums += kLanes)
+        emit(token, task * kStrip + half, load(sums));
   }
 
   // Calls fill(token) to put each token into `readers`, and multiplies. The outputs go sixteen at a time to
@@ -66,35 +91,20 @@ class Multiplier {
   template <class Fill, class Emit>
   void project(Team& team, const Readers& readers, i64 tokens, Fill fill, Emit emit,
                const Destinations& destinations) const {
-    auto streamed = [&](int index) { return tokens == 1 && readers.linear(index).format != kDense; };
-    auto tasks_of = [&](int index) {
-      const i64 rows = readers.linear(index).rows;
-      return streamed(index) ? one_token_tasks(rows) : strips_in(rows);
-    };
     i64 tasks = 0;
-    for (int index = 0; index < readers.count(); ++index) tasks += tasks_of(index);
+    for (int index = 0; index < readers.count(); ++index) tasks += tasks_of(readers.linear(index), tokens);
     for_each_task(team, readers, tokens, fill, tasks, [&](i64 task) {
       int index = 0;
       i64 column = 0;
-      for (; task >= tasks_of(index); ++index) {
-        task -= tasks_of(index);
+      for (; task >= tasks_of(readers.linear(index), tokens); ++index) {
+        task -= tasks_of(readers.linear(index), tokens);
         column += readers.linear(index).rows;
       }
-      const Linear& linear = readers.linear(index);
-      const i64 end = column + linear.rows;
-      if (streamed(index)) {
-        const PanelStreams panels = PanelStreams::of_task(linear, task);
-        float sums[kStreams * kLanes];
-        multiply_one_token(linear, panels, readers.input(index), sums);
-        for (int s = 0; s < panels.count(); ++s)
-          emit(0, column + panels.first_row(s), end, load(sums + s * kLanes));
-        return;
-      }
-      const float* sums =
-          strip(readers, index, task * kStrip, tokens, 0, destinations.from_column(column + task * kStrip));
-      for (i64 token = 0; token < tokens; ++token)
-        for (int half = 0; half < kStrip; half += kLanes, sums += kLanes)
-          emit(token, column + task * kStrip + half, end, load(sums));
+      const i64 end = column + readers.linear(index).rows;
+      multiply(
+          readers, index, task, tokens,
+          [&](i64 token, i64 row, F sums) LB_LAMBDA { emit(token, column + row, end, sums); },
+          destinations.from_column(column));
     });
   }
 
@@ -107,6 +117,8 @@ class Multiplier {
   }
 
  private:
+  static bool is_streamed(const Linear& linear, i64 tokens) { return tokens == 1 && linear.format != kDense; }
+
   i64 slot_size_ = 0;
   float* sums_ = nullptr;
   u8* expanded_ = nullptr;

@@ -51,6 +51,10 @@ inline void read_row(float* row, Array from, i64 count) {
   for (i64 i = 0; i < count; i += kLanes) store(row + i, load(from, i, count));
 }
 
+inline void write_row(Array to, const float* row, i64 count, float gain = 1) {
+  for (i64 i = 0; i < count; i += kLanes) store(to, i, count, load(row + i) * gain);
+}
+
 // The float32 numbers that are left of `values` once they are stored as `dtype`.
 LB_INLINE F rounded_to(DType dtype, F values) {
   float stored[kLanes];
@@ -85,16 +89,47 @@ inline void normalize(float* row, i64 count, const Norm& norm) {
   }
 }
 
-// Rotate-half RoPE on the first `rotary_dim` channels of a head.
-inline void rotate(float* head, const float* cos, const float* sin, i64 rotary_dim) {
-  const i64 half = rotary_dim / 2;
-  const Array first = floats(head), second = floats(head + half);
-  for (i64 i = 0; i < half; i += kLanes) {
-    const F a = load(first, i, half), b = load(second, i, half);
-    store(first, i, half, a * load(cos + i) - b * load(sin + i));
-    store(second, i, half, fma(a, load(sin + half + i), b * load(cos + half + i)));
+// RoPE at one position, with its angles laid out one for each channel.
+class Rotation {
+ public:
+  Rotation(const Attention& op, const Rotary& rotary, i64 row)
+      : neighbours_(op.rope == kRopeNeighbours), dim_(op.angles == kPerPair ? 2 * rotary.dim : rotary.dim) {
+    lay_out(cos_, advance(rotary.cos, row * rotary.dim), rotary.dim, op.angles);
+    lay_out(sin_, advance(rotary.sin, row * rotary.dim), rotary.dim, op.angles);
   }
-}
+
+  void turn(float* head) const {
+    if (neighbours_) {
+      for (i64 i = 0; i < dim_; i += 2) {
+        const float a = head[i], b = head[i + 1];
+        head[i] = a * cos_[i] - b * sin_[i];
+        head[i + 1] = b * cos_[i + 1] + a * sin_[i + 1];
+      }
+      return;
+    }
+    const i64 half = dim_ / 2;
+    const Array first = floats(head), second = floats(head + half);
+    for (i64 i = 0; i < half; i += kLanes) {
+      const F a = load(first, i, half), b = load(second, i, half);
+      store(first, i, half, a * load(cos_ + i) - b * load(sin_ + i));
+      store(second, i, half, fma(a, load(sin_ + half + i), b * load(cos_ + half + i)));
+    }
+  }
+
+ private:
+  void lay_out(float* table, Array given, i64 count, Angles angles) const {
+    for (i64 d = 0; d < dim_ + kLanes; d += kLanes) store(table + d, load(given, d, count));
+    if (angles == kPerChannel) return;
+    for (i64 i = dim_ - 1; i > 0; --i)
+      table[i] = table[neighbours_ ? i / 2 : i < dim_ / 2 ? i : i - dim_ / 2];
+  }
+
+  bool neighbours_;
+  i64 dim_;
+  float cos_[kMaxHeadDim + kLanes], sin_[kMaxHeadDim + kLanes];
+};
+
+LB_INLINE F sigmoid(F x) { return splat(1) / (exp(zeros() - x) + 1.f); }
 
 LB_INLINE F activate(Activation kind, F x) {
   if (kind == kGelu) {
@@ -107,8 +142,14 @@ LB_INLINE F activate(Activation kind, F x) {
     const F tail = p * t * exp(zeros() - z * z) * 0.5f;
     return x * if_less(x, zeros(), tail, splat(1) - tail);
   }
-  // (1 + tanh(u)) / 2 is sigmoid(2u), so both remaining functions are x times a sigmoid.
-  const F u = kind == kSilu ? x : x * fma(x * x, splat(0.0713548163f), splat(1.5957691216f));
+  if (kind >= kRelu) {
+    const F positive = max(zeros(), x);
+    return kind == kRelu ? positive : positive * positive;
+  }
+  // (1 + tanh(u)) / 2 is sigmoid(2u), so the remaining functions are all x times a sigmoid.
+  const F u = kind == kSilu        ? x
+              : kind == kQuickGelu ? x * 1.702f
+                                   : x * fma(x * x, splat(0.0713548163f), splat(1.5957691216f));
   return x / (exp(zeros() - u) + 1.f);
 }
 

@@ -5,8 +5,11 @@
 #pragma once
 
 #include "attention.h"
+#include "delta_net.h"
 #include "ends.h"
+#include "experts.h"
 #include "mlp.h"
+#include "short_conv.h"
 
 namespace lb {
 namespace {
@@ -19,9 +22,12 @@ class Parts {
     const i64 numbers = tokens_ * stack.width;
     output_ = step.output;
     if (!output_.data) output_.data = arena_.take<u8>(numbers * size_of(output_.dtype));
-    bool has_long_layer = false;
-    for (i64 i = 1; i < stack.sublayer_count; ++i)
+    bool has_long_layer = false, has_join = false;
+    for (i64 i = 1; i < stack.sublayer_count; ++i) {
       has_long_layer |= !stack.sublayers[i - 1].ends_layer && !stack.sublayers[i].ends_layer;
+      has_join |= bool(stack.sublayers[i - 1].joins_next);
+    }
+    rows_.joined = arena_.take<float>(has_join ? numbers : 0);
     within_layer_[0] = floats(arena_.take<float>(numbers));
     within_layer_[1] = floats(arena_.take<float>(has_long_layer ? numbers : 0));
     starts_ = arena_.take_own<SequenceStart>(step.sequence_count);
@@ -49,10 +55,19 @@ class Parts {
       };
       switch (sublayer.op) {
         case kAttention:
-          body(AttentionSublayer(*sublayer.attention, frame({}), arena, step_, attentions_ - 1, starts_));
+          body(AttentionSublayer(*sublayer.attention, frame({}), arena, step_, starts_));
           break;
         case kMlp:
-          body(MlpSublayer(*sublayer.mlp, frame(step_.mlp_row_scale), arena));
+          body(MlpSublayer(*sublayer.mlp, frame(step_.mlp_row_scale), arena, step_));
+          break;
+        case kExperts:
+          body(ExpertsSublayer(*sublayer.experts, frame(step_.mlp_row_scale), arena));
+          break;
+        case kDeltaNet:
+          body(RecurrentSublayer<DeltaNetMixer>(*sublayer.delta_net, frame({}), arena, step_, starts_));
+          break;
+        case kShortConv:
+          body(RecurrentSublayer<ShortConvMixer>(*sublayer.short_conv, frame({}), arena, step_, starts_));
           break;
       }
     }
@@ -62,9 +77,10 @@ class Parts {
   void advance() {
     if (++part_ > stack_.sublayer_count) return;
     const Sublayer& sublayer = stack_.sublayers[part_ - 1];
-    attentions_ += sublayer.op == kAttention;
+    rows_.is_joined = part_ > 1 && stack_.sublayers[part_ - 2].joins_next;
     rows_.residual = rows_.target;
     if (!sublayer.shares_input) rows_.op_input = rows_.residual;
+    if (sublayer.joins_next) return;
     // A sum never overwrites an input that the next sublayer may share.
     rows_.target =
         sublayer.ends_layer ? output_ : within_layer_[rows_.op_input.data == within_layer_[0].data];
@@ -83,14 +99,25 @@ class Parts {
       prefetch_far(norm.data, at);
     if (is_last) return first_reads(team, stack_.head, step_.logit_count > 0);
     const Sublayer& next = stack_.sublayers[part_];
-    return next.op == kAttention ? AttentionSublayer::first_reads(team, *next.attention)
-                                 : MlpSublayer::first_reads(team, *next.mlp);
+    switch (next.op) {
+      case kAttention:
+        return AttentionSublayer::first_reads(team, *next.attention);
+      case kMlp:
+        return MlpSublayer::first_reads(team, *next.mlp);
+      case kDeltaNet:
+        return RecurrentSublayer<DeltaNetMixer>::first_reads(team, *next.delta_net);
+      case kShortConv:
+        return RecurrentSublayer<ShortConvMixer>::first_reads(team, *next.short_conv);
+      case kExperts:
+        break;
+    }
+    return {};
   }
 
   const Stack& stack_;
   const Step& step_;
   Arena arena_;
-  i64 tokens_ = 0, part_ = 0, attentions_ = 0;
+  i64 tokens_ = 0, part_ = 0;
   Array output_, within_layer_[2];  // The second is only for a layer of more than two sublayers.
   HiddenRows rows_{};
   SequenceStart* starts_;

@@ -1,6 +1,8 @@
 // What every kind of sublayer does around its op: the norm before it, and the sum after it.
 #pragma once
 
+#include <algorithm>
+
 #include "linear.h"
 
 namespace lb {
@@ -9,7 +11,20 @@ namespace {
 // Where a sublayer finds and leaves its rows. `target` may be the same memory as either of the others.
 struct HiddenRows {
   Array op_input, residual, target;
+  float* joined;   // The output of a sublayer that joins the next one.
+  bool is_joined;  // The sublayer before this one has left its output there.
 };
+
+// Where a sequence starts among the tokens, the tasks and the scratch floats of a step.
+struct SequenceStart {
+  i64 token, source, task, scratch;
+};
+
+// The sequence that holds the step's token, source token or task of that number.
+inline i64 find_sequence(const SequenceStart* starts, i64 count, i64 SequenceStart::* field, i64 number) {
+  auto is_before = [&](i64 wanted, const SequenceStart& start) { return wanted < start.*field; };
+  return std::upper_bound(starts, starts + count, number, is_before) - 1 - starts;
+}
 
 class SublayerFrame {
  public:
@@ -24,7 +39,9 @@ class SublayerFrame {
         row_scale_(row_scale),
         width_(width),
         stride_(round_up(width, kLanes)),
-        gate_(sublayer.scale_is_gate ? std::tanh(scalar(sublayer.scale, 0)) : 1) {}
+        gate_(sublayer.scale_is_gate ? std::tanh(scalar(sublayer.scale, 0)) : 1) {
+    gate_ *= float(sublayer.multiplier);
+  }
 
   void allocate(Arena& arena) {
     row_ = arena.take_own<float>(stride_);
@@ -34,21 +51,24 @@ class SublayerFrame {
   i64 chunks() const { return ceil_div(tokens, chunk); }
 
   // The op's input for one token, in memory of this thread's own.
-  Array normed(i64 token) const {
+  Array normed(i64 token) const { return normed(token, sublayer_.pre_norm); }
+  Array normed(i64 token, const Norm& norm) const {
     read_row(row_, advance(rows_.op_input, token * width_), width_);
-    normalize(row_, width_, sublayer_.pre_norm);
+    normalize(row_, width_, norm);
     return floats(row_);
   }
 
   // Runs the op's last projection on `count` tokens from `first` on, and adds its output to the residual.
+  // `gains`, if given, has a factor for each of those tokens' outputs.
   template <class Fill>
   void project_and_add(Team& team, const Multiplier& multiplier, const Readers& readers, i64 first, i64 count,
-                       Fill fill) const {
+                       Fill fill, const float* gains = nullptr) const {
     team.upcoming = next_reads;
     const bool later = needs_whole_rows();
     const Array residual = advance(rows_.residual, first * width_),
                 target = advance(rows_.target, first * width_);
     auto emit = [&](i64 t, i64 column, i64 end, F update) LB_LAMBDA {
+      if (gains) update = update * gains[t];
       if (later) return store(floats(updates_ + t * stride_), column, end, update);
       store(advance(target, t * width_), column, end, sum(first + t, column, update, gate_));
     };
@@ -56,29 +76,36 @@ class SublayerFrame {
         team, readers, count, fill, emit,
         later ? Destinations{{floats(updates_)}, stride_} : Destinations{{residual, target}, width_});
     if (!later) return;
-    team.each(count, [&](i64 t) {
-      add_row(first + t, updates_ + t * stride_, row_scale_.data ? scalar(row_scale_, first + t) : 1);
-    });
+    team.each(count, [&](i64 t) { add_row(first + t, updates_ + t * stride_); });
+  }
+
+  // Takes the op's whole output for one token, in a scratch row that it overwrites.
+  void add_row(i64 token, float* row) const {
+    normalize(row, width_, sublayer_.post_norm);
+    const Array joined = floats(rows_.joined + token * width_);
+    for (i64 i = 0; rows_.is_joined && i < width_; i += kLanes)
+      store(row + i, load(row + i) + load(joined, i, width_));
+    normalize(row, width_, sublayer_.joint_norm);
+    if (sublayer_.joins_next) return write_row(joined, row, width_);
+    const float gain = row_scale_.data ? scalar(row_scale_, token) * gate_ : gate_;
+    for (i64 i = 0; i < width_; i += kLanes)
+      store(row + i, sum(token, i, load(floats(row), i, width_), gain));
+    normalize(row, width_, sublayer_.sum_norm);
+    write_row(advance(rows_.target, token * width_), row, width_,
+              sublayer_.sum_scale.data ? scalar(sublayer_.sum_scale, 0) : 1);
   }
 
  private:
   bool needs_whole_rows() const {
-    return sublayer_.post_norm.kind != kNoNorm || sublayer_.sum_norm.kind != kNoNorm || row_scale_.data;
+    const Sublayer& own = sublayer_;
+    return own.post_norm.kind || own.sum_norm.kind || own.joint_norm.kind || own.sum_scale.data ||
+           own.joins_next || rows_.is_joined || row_scale_.data;
   }
 
   LB_INLINE F sum(i64 token, i64 column, F update, float gain) const {
     const bool per_channel = sublayer_.scale.data && !sublayer_.scale_is_gate;
     const F scale = per_channel ? load(sublayer_.scale, column, width_) * gain : splat(gain);
     return fma(update, scale, load(advance(rows_.residual, token * width_), column, width_));
-  }
-
-  void add_row(i64 token, float* row, float gain) const {
-    normalize(row, width_, sublayer_.post_norm);
-    for (i64 i = 0; i < width_; i += kLanes)
-      store(row + i, sum(token, i, load(floats(row), i, width_), gain * gate_));
-    normalize(row, width_, sublayer_.sum_norm);
-    for (i64 i = 0; i < width_; i += kLanes)
-      store(advance(rows_.target, token * width_), i, width_, load(row + i));
   }
 
   const Sublayer& sublayer_;

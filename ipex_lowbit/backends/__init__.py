@@ -1,7 +1,5 @@
 """Runs linears and stacks of layers wherever their weights are. Back ends know no architecture."""
 
-from typing import Any
-
 import torch as _torch
 from torch import Tensor
 
@@ -65,7 +63,6 @@ def quantize(format: Format, weights: Tensor, importance: Tensor | None = None) 
 
 def runner(stack: Stack) -> TorchRunner:
     """The fastest way to run a stack where its weights are."""
-    linear: Any = stack.layers[0].sublayers[0].op.linear_groups[0][0]
-    if linear.weight.is_cpu and (core := cpu.core()):
+    if stack.device.type == "cpu" and (core := cpu.core()):
         return cpu.NativeRunner(stack, core)
-    return xpu.DeviceRunner(stack) if xpu.serves(linear.weight.device) else TorchRunner(stack)
+    return xpu.DeviceRunner(stack) if xpu.serves(stack.device) else TorchRunner(stack)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..state import KVState
+from ..state import KVState, RecurrentState
 
 
 @dataclass(slots=True, eq=False)
@@ -18,7 +18,7 @@ class Segment:
     """One sequence's share of a step."""
 
     tokens: int
-    states: tuple[KVState, ...] = ()  # One for each attention sublayer. Without them nothing is remembered.
+    states: tuple[KVState, ...] = ()  # One for each of the stack's `attentions`. Without them nothing is remembered.
     rotaries: tuple[tuple[Tensor, Tensor], ...] = ()  # RoPE's cos and sin as [rows..., rotary_dim], by kind.
     rotary_row: int = 0  # The row of the first new token.
     visible: Tensor | None = None  # One bool for each of the sequence's first tokens: false for stored padding.
@@ -26,6 +26,7 @@ class Segment:
     mask: Tensor | None = None
     cross_mask: Tensor | None = None
     source_tokens: int = 0  # How many rows of the step's source are this sequence's.
+    recurrent_states: tuple[RecurrentState, ...] = ()  # One for each of the stack's `recurrents`, or none.
 
 
 class SharedSegments(list[Segment]):
@@ -41,6 +42,7 @@ class Step(NamedTuple):
     logit_tokens: Sequence[int] = ()  # The tokens whose logits are wanted, counted through the step.
     source: Tensor | None = None  # [source tokens, source width], for cross attention.
     mlp_row_scale: Tensor | None = None  # [tokens], which multiplies the output of each MLP.
+    layer_inputs: Tensor | None = None  # [tokens, columns], unless the stack makes them itself.
 
 
 def check_ids(ids: Sequence[int], vocabulary: int) -> None:

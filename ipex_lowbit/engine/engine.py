@@ -1,6 +1,8 @@
 """One step of a language model: new token ids of several sequences go in, and logits come out."""
 
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Container, Iterable, Mapping
+from dataclasses import dataclass, field
 from itertools import repeat
 from operator import add, attrgetter
 from typing import NamedTuple
@@ -10,36 +12,45 @@ from torch import Tensor
 from ..backends.step import Segment, Step
 from ..backends.torch.runner import DecodeStep, TorchRunner
 from ..errors import WeightsMoved
-from ..state import KVState
+from ..spec import Stack
+from ..state import KVState, RecurrentState
 
 Angles = Callable[[list[int]], tuple[tuple[Tensor, Tensor], ...]]  # RoPE's cos and sin at those positions, by kind.
 _ANGLES_AHEAD = 128
 _LONG_STEP = 64
+State = KVState | RecurrentState
 _LENGTH = attrgetter("length")
 
 
 class Sequence:
-    """A text that is being continued. It owns one state for each attention sublayer."""
+    """A text that is being continued. It owns the states of a stack's attentions and recurrent ops."""
 
-    def __init__(self, states: Iterable[KVState], visible: Tensor | None = None, position: int = 0) -> None:
-        self.segment = Segment(0, tuple(states), visible=visible)
+    def __init__(
+        self, states: Iterable[State], visible: Tensor | None = None, position: int = 0, sources: Container[State] = ()
+    ) -> None:
+        """Those of the states that are in `sources` hold the keys of cross attention, and take no tokens."""
+        states = list(states)
+        self.segment = Segment(0, tuple(each for each in states if isinstance(each, KVState)), visible=visible)
+        self.segment.recurrent_states = tuple(each for each in states if isinstance(each, RecurrentState))
+        self.states = [each for each in states if each not in sources]
+        self._growing = [each for each in self.states if isinstance(each, KVState)]
         self.position = position  # The next token's, for RoPE.
         self.furthest_position = 0  # Angles that depend on the text's length are made for a text this long.
         self._room = self._angles_left = 0
 
     @property
     def length(self) -> int:
-        return self.segment.states[0].length
+        return self._growing[0].length
 
     def _reserve(self, tokens: int) -> None:
-        states = self.segment.states
-        for state in states:
+        for state in self._growing:
             state.reserve(tokens)
-        self._room = min(state.room for state in states)
+        self._room = min(state.room for state in self._growing)
 
     def crop(self, tokens: int) -> None:
-        """Forgets the last `tokens` of the last step, such as drafts that were wrong."""
-        for state in self.segment.states:
+        """Forgets the last `tokens` of the last step, such as drafts that were wrong. No state may be recurrent."""
+        assert not self.segment.recurrent_states
+        for state in self._growing:
             state.crop(tokens)
         self.position -= tokens
         self.segment.rotary_row -= tokens
@@ -50,7 +61,7 @@ class Sequence:
 
     def trim(self) -> None:
         """Gives back the room in a sliding window that only a long prompt needed."""
-        for state in self.segment.states:
+        for state in self._growing:
             state.trim()
         self._room = 0
 
@@ -64,28 +75,40 @@ class Feed(NamedTuple):
     positions: list[int] | None = None  # By default they go on from the sequence's position.
 
 
-def _states_of(sequences: list[Sequence]) -> list[KVState]:
-    return [state for each in sequences for state in each.segment.states]
+def _states_of(sequences: list[Sequence]) -> list[State]:
+    return [state for each in sequences for state in each.states]
 
 
+@dataclass(eq=False)
 class Engine:
     """Several threads may step one engine, each with sequences of its own."""
 
-    def __init__(
-        self, runner: TorchRunner, angles: Angles, angles_vary: bool, weights_in_place: Callable[[], bool]
-    ) -> None:
-        """With `angles_vary`, the angles of a position depend on the furthest position that is asked for with it."""
-        self.runner, self.stack = runner, runner.stack
-        self.angles, self.angles_vary, self.weights_in_place = angles, angles_vary, weights_in_place
+    runner: TorchRunner
+    angles: Angles
+    angles_vary: bool  # The angles of a position depend on the furthest position that is asked for with it.
+    weights_in_place: Callable[[], bool]
+    # The layers up to the last that writes a state. They serve the steps from which no logits are wanted.
+    front: TorchRunner | None = None
+    position_count: int | None = None  # There are no angles for later positions.
+    read_as: Mapping[int, int] = field(default_factory=dict)  # The model reads some token ids as others.
+
+    @property
+    def stack(self) -> Stack:
+        return self.runner.stack
+
+    def _as_read(self, ids: list[int]) -> list[int]:
+        return [self.read_as.get(each, each) for each in ids] if self.read_as else ids
 
     def _make_ready(self, sequence: Sequence, tokens: int, positions: list[int] | None, separate: bool) -> None:
         if tokens > sequence._room:
             sequence._reserve(tokens)
+        for state in sequence.segment.recurrent_states:
+            state.reserve(tokens)
         if tokens > sequence._angles_left or positions is not None:
             self._make_angles(sequence, tokens, positions, separate)
         sequence.segment.tokens = tokens
 
-    def _commit(self, sequences: list[Sequence], states: list[KVState], counts: Iterable[int]) -> None:
+    def _commit(self, sequences: list[Sequence], states: list[State], counts: Iterable[int]) -> None:
         """Counts the tokens of a step that has run. `counts` has the number for each of the sequences' `states`."""
         if not self.weights_in_place():
             raise WeightsMoved
@@ -109,8 +132,9 @@ class Engine:
             sequences.append(sequence)
             ids += new
             logit_tokens += range(len(ids) - logits, len(ids))
-        result = self.runner(Step([each.segment for each in sequences], ids=ids, logit_tokens=logit_tokens))
-        counts = [each.segment.tokens for each in sequences for _ in each.segment.states]
+        runner = self.runner if logit_tokens else self.front or self.runner
+        result = runner(Step([each.segment for each in sequences], ids=self._as_read(ids), logit_tokens=logit_tokens))
+        counts = [each.segment.tokens for each in sequences for _ in each.states]
         self._commit(sequences, _states_of(sequences), counts)
         return result
 
@@ -122,7 +146,7 @@ class Engine:
                 self.angles([0])
             ahead, sequence._angles_left = [sequence.furthest_position], tokens
         else:
-            ahead = list(range(following, following + _ANGLES_AHEAD))
+            ahead = list(range(following, min(following + _ANGLES_AHEAD, self.position_count or sys.maxsize)))
             sequence._angles_left = tokens + len(ahead)
         sequence.segment.rotaries, sequence.segment.rotary_row = self.angles(positions + ahead), 0
         sequence.position = following - tokens
@@ -147,7 +171,7 @@ class DecodeBatch:
                 self.engine._make_ready(sequence, 1, None, False)
             self.step = self.engine.runner.decode_step([each.segment for each in self.sequences])
             self._steps_left = min(min(each._room, each._angles_left) for each in self.sequences)
-        best = self.step(ids)
+        best = self.step(self.engine._as_read(ids))
         self.engine._commit(self.sequences, self._states, repeat(1))
         self._steps_left -= 1
         return best

@@ -54,8 +54,7 @@ def _softmax(scores: np.ndarray) -> np.ndarray:
 class Sampler:
     """Its fields apply in order. With the same random state it draws the tokens that `torch.multinomial` would."""
 
-    banned: Sequence[int] = ()  # These tokens cannot be chosen while the text is shorter than `min_length`.
-    min_length: int = 0
+    bans: Sequence[tuple[range, list[int]]] = ()  # While the text has such a length, those tokens are banned.
     processors: Sequence[Processor] = ()
     # The next four go together, and run on the host. They sort only the k best tokens, and those that tie with the kth.
     temperature: float = 1
@@ -69,12 +68,13 @@ class Sampler:
         """Whether it would choose the tokens with the largest logits, for a text of that length."""
         if self.draws or self.processors:
             return False
-        return length >= self.min_length or not any(map(best.__contains__, self.banned))
+        return not any(length in lengths and token in banned for lengths, banned in self.bans for token in best)
 
     def scores(self, history: TokenHistory, logits: Tensor) -> Tensor:
         """Applies all that comes before the temperature. The logits may be changed in place."""
-        if history.length < self.min_length:
-            (logits.numpy() if _is_host_float32(logits) else logits)[:, self.banned] = -np.inf
+        for lengths, banned in self.bans:
+            if history.length in lengths:
+                (logits.numpy() if _is_host_float32(logits) else logits)[:, banned] = -np.inf
         if self.processors:
             ids = history.tensor()
             for processor in self.processors:

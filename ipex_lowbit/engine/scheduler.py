@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ..state import KVState
-from .engine import Engine, Feed, Sequence
+from .engine import Engine, Feed, Sequence, State
 from .history import TokenHistory
 from .sampler import Sampler
 
@@ -32,7 +31,7 @@ class _Running:
         self.history = TokenHistory(torch.tensor([request.prompt], device=device))
         self.chunks: deque[list[int]] = deque()
 
-    def start(self, states: list[KVState], most: int) -> None:
+    def start(self, states: list[State], most: int) -> None:
         """The chunks are equal, and depend on no other request. So neither do the bits of the logits."""
         self.sequence, text = Sequence(states), self.request.prompt + self.request.tokens
         self.sequence.furthest_position, count = len(text) - 1, -(-len(text) // most)
@@ -45,7 +44,7 @@ class Scheduler:
     def __init__(
         self,
         engine: Engine,
-        new_states: Callable[[], list[KVState]],
+        new_states: Callable[[], list[State]],
         max_running: int = 32,
         tokens_per_step: int = 512,
         restart_after: int | None = None,

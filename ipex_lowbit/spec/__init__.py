@@ -1,6 +1,26 @@
 """What a layer is made of. Architectures fill this in, and back ends run it."""
 
-from .layer import MLP, Attention, Block, Branch, Layer, Norm, Sublayer
+from .feed_forward import MLP, ClampedSwiGLU, Experts, Router
+from .layer import Block, Branch, Layer, Sublayer
+from .mixers import Attention, GatedDeltaNet, Recurrent, ShortConv
+from .norm import Norm
+from .projections import Dense
 from .stack import Stack
 
-__all__ = ["MLP", "Attention", "Block", "Branch", "Layer", "Norm", "Stack", "Sublayer"]
+__all__ = [
+    "MLP",
+    "Attention",
+    "Block",
+    "Branch",
+    "ClampedSwiGLU",
+    "Dense",
+    "Experts",
+    "GatedDeltaNet",
+    "Layer",
+    "Norm",
+    "Recurrent",
+    "Router",
+    "ShortConv",
+    "Stack",
+    "Sublayer",
+]

@@ -17,6 +17,9 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "relu": F.relu,
+    "relu_squared": lambda x: F.relu(x).square(),
 }
 
 
@@ -48,9 +51,11 @@ def identify_activation(function: Any) -> str:
 def identify_norm(module: Any) -> tuple[Literal["rms", "layer"], float, float]:
     """Returns the kind, epsilon and weight offset of a norm over the last dimension."""
     own = {name: value for name, value in module._parameters.items() if value is not None}
-    eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
-    shape: Any = own["weight"].shape if "weight" in own else getattr(module, "normalized_shape", ())
-    if isinstance(eps, int | float) and len(shape) == 1 and set(own) <= {"weight", "bias"} and not module._modules:
+    shape: Any = own["weight"].shape if "weight" in own else getattr(module, "normalized_shape", (24,))
+    is_plain = len(shape) == 1 and set(own) <= {"weight", "bias"} and not module._modules
+    # A class that names no epsilon has one of the usual ones in its code.
+    named = [value for name, value in vars(module).items() if "eps" in name and isinstance(value, int | float)]
+    for eps in (named or (1e-5, 1e-6)) if is_plain else ():
         values = {"weight": _ramp(0.5, 1.5, shape[0]), "bias": _ramp(0.3, -0.2, shape[0])}
         stand_in = copy.copy(module)
         stand_in._parameters = OrderedDict({**module._parameters, **{name: values[name] for name in own}})

@@ -86,6 +86,6 @@ def test_scores_that_allow_no_draw(bad):
 
 
 def test_the_best_token_is_taken_only_where_nothing_could_change_it():
-    banning = Sampler(banned=[2], min_length=5)
+    banning = Sampler(bans=[(range(5), [2])])
     assert banning.accepts([1, 3], 4) and banning.accepts([1, 2], 5) and not banning.accepts([1, 2], 4)
     assert not Sampler(draws=True).accepts([1], 9) and not Sampler(processors=[print]).accepts([1], 9)

@@ -10,13 +10,14 @@ from torch import Tensor, nn
 
 from ...errors import Unsupported
 from ...spec import Stack
-from ...spec.layer import features
+from ...spec.projections import features
 from ...torch_internals import is_jit_tracing
 from ..step import Segment, Step, check_ids
 from ..torch.runner import DecodeStep, TorchRunner
 from . import abi, header, structs
 from .functions import Core
 from .segments import floats, sequences
+from .stacks import stack_struct
 
 
 class NativeRunner(TorchRunner):
@@ -24,7 +25,7 @@ class NativeRunner(TorchRunner):
 
     def __init__(self, stack: Stack, core: Core) -> None:
         super().__init__(stack)
-        self.core, self.struct = core, structs.stack(stack)
+        self.core, self.struct = core, stack_struct(stack)
         self.vocabulary = self.struct.head[0].rows if self.struct.head else 0
         crosses = [op.is_cross for op in stack.attentions]
         self.own_state, self.cross_state = (crosses.index(each) if each in crosses else None for each in (False, True))
@@ -35,12 +36,12 @@ class NativeRunner(TorchRunner):
         return torch.cat([self.core.multiply(each, each.rows, x.contiguous()) for each in matrices], -1)
 
     def decode_step(self, segments: Sequence[Segment]) -> DecodeStep:
-        return NativeDecodeStep(self, segments)
+        return NativeDecodeStep(self, segments) if self.stack.layer_inputs is None else DecodeStep(self, segments)
 
     def __call__(self, step: Step) -> Tensor:
         if is_jit_tracing():
             raise Unsupported("the model is being traced")
-        struct, result = self.describe(step)
+        struct, result = self.describe(self.with_layer_inputs(step))
         abi.check(self.run(struct, torch.get_num_threads()))
         return result
 
@@ -72,6 +73,9 @@ class NativeRunner(TorchRunner):
             made.source = abi.array(floats(step.source), owners, (sources, self.source_width))
         if step.mlp_row_scale is not None:
             made.mlp_row_scale = abi.array(floats(step.mlp_row_scale), owners, (tokens,))
+        if step.layer_inputs is not None:
+            made.layer_input_width = width = step.layer_inputs.shape[-1]
+            made.layer_inputs = abi.array(floats(step.layer_inputs), owners, (tokens, width))
         if self.vocabulary:
             result = torch.empty(len(step.logit_tokens), self.vocabulary, dtype=torch.float32, device="cpu")
             owners.append(wanted := int_array("q", step.logit_tokens))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...errors import Unsupported
-from ...state import KVState
+from ...state import KVState, RecurrentState
 from ..step import Segment, SharedSegments
 from . import header
 from .abi import address, alias, array
@@ -37,6 +37,18 @@ def _state(state: KVState) -> header.KVState:
         outlier_count=0 if outliers is None else outliers.shape[1],
     )
     return state.native
+
+
+def _recurrent_state(state: RecurrentState) -> header.RecurrentState:
+    slots, size = state.snapshots.shape
+    return header.RecurrentState(
+        owners=state.snapshots,
+        snapshots=address(state.snapshots),
+        floats=size,
+        slots=slots,
+        origin=state.origin,
+        keep=state.keep,
+    )
 
 
 def _rotary(cos: Tensor, sin: Tensor, owners: list[Any]) -> header.Rotary:
@@ -95,6 +107,9 @@ def _without_states(segments: Sequence[Segment], own_state: int | None, cross_st
                 struct.past = states[own_state].length
             if cross_state is not None:
                 struct.source_past = states[cross_state].length
+        if recurrent := segment.recurrent_states:
+            struct.recurrent_states = _table(list(map(_recurrent_state, recurrent)), owners)
+            struct.recurrent_state_count, struct.past = len(recurrent), recurrent[0].length
         if segment.rotaries:
             if segment.rotaries is not rotaries:  # The rows of a padded batch share one table.
                 rotaries = segment.rotaries

@@ -1,18 +1,18 @@
-"""Matrices and stacks as the structures of csrc/api.h.
+"""Matrices as the structures of csrc/api.h.
 
 Another thread may replace a module's tensors at any time. So each tensor is read once, into an alias. Its shape, dtype
 and address all come from that alias, and the `owners` of the outermost structure keep the alias's storage alive.
 """
 
-from ctypes import pointer
+from ctypes import addressof
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...errors import Unsupported
-from ...formats import BlockFormat, Format
-from ...spec import MLP, Attention, Norm, Stack, Sublayer
+from ...formats import PANEL, BlockFormat, Format
+from ...spec.projections import adapters_of, base_of
 from . import header
 from .abi import address, alias, array
 
@@ -55,98 +55,30 @@ def linear(module: Any, shape: tuple[int, int] | None = None) -> header.Linear:
     return packed_matrix(format, module.packed(), shape, bias, scales)
 
 
+def projection(module: Any) -> header.Linear:
+    """A linear with its adapters. The core checks that their shapes fit."""
+    made = linear(base_of(module))
+    adapters = [(linear(a), linear(b), scale) for a, b, scale in adapters_of(module)]
+    if adapters:
+        table = (header.Adapter * len(adapters))(*(header.Adapter(a=a, b=b, scale=scale) for a, b, scale in adapters))
+        made.adapters, made.adapter_count = addressof(table), len(table)
+        made.owners += [table, adapters]
+    return made
+
+
+def first_expert(stack: Tensor, biases: Tensor | None, count: int, shape: tuple[int, int]) -> header.Linear:
+    """The first of a stack of `count` matrices of that shape, behind which the core finds the others."""
+    rows, cols = shape
+    if hasattr(stack, "matrix"):
+        matrix = stack.matrix
+        made = packed_matrix(matrix.format, matrix.packed(), (count * -(-rows // PANEL) * PANEL, cols))
+    else:
+        made = header.Linear(format=header.DENSE, cols=cols, owners=[])
+        made.weight = array(stack, made.owners, (count, rows, cols))
+    made.rows, made.bias = rows, array(biases, made.owners, (count, rows))
+    return made
+
+
 def codebook(format: Format | None) -> int | None:
     """The address of the values of a format's integer codes, if it has such codes."""
     return format.codebook.data_ptr() if isinstance(format, BlockFormat) else None
-
-
-class _StackBuilder:
-    """The core itself checks that the matrices' shapes fit the other sizes."""
-
-    def __init__(self, width: int) -> None:
-        self.width, self.owners = width, list[Any]()
-
-    def linear(self, module: Any, shape: tuple[int, int] | None = None) -> header.Linear:
-        made = linear(module, shape)
-        self.owners += made.owners
-        return made
-
-    def norm(self, norm: Norm | None, size: int) -> header.Norm:
-        if norm is None:
-            return header.Norm()
-        weight, bias = (array(each, self.owners, (size,)) for each in (norm.weight, norm.bias))
-        return header.Norm(
-            kind=header.NORM_NUMBERS[norm.kind], weight=weight, bias=bias, eps=norm.eps, offset=norm.offset
-        )
-
-    def attention(self, op: Attention, rotary_kind: int) -> header.Attention:
-        heads, kv_heads, head_dim = map(int, (op.heads, op.kv_heads, op.head_dim))
-        spans_heads = op.qk_norm_scope == "width"
-        return header.Attention(
-            heads=heads,
-            kv_heads=kv_heads,
-            head_dim=head_dim,
-            causal=bool(op.causal),
-            cross=op.is_cross,
-            window=min(int(op.window or 0), 2**62),
-            rotary=rotary_kind,
-            scale=float(op.scale),
-            softcap=float(op.softcap or 0),
-            qkv_count=len(op.qkv),
-            qkv=tuple(map(self.linear, op.qkv)),
-            out=self.linear(op.out),
-            q_norm=self.norm(op.q_norm, heads * head_dim if spans_heads else head_dim),
-            k_norm=self.norm(op.k_norm, kv_heads * head_dim if spans_heads else head_dim),
-            qk_norm_spans_heads=spans_heads,
-        )
-
-    def mlp(self, op: MLP) -> header.Mlp:
-        return header.Mlp(
-            gate_kind=header.GATE_NUMBERS["packed" if op.packed_gate else None if op.gate is None else "own"],
-            activation=header.ACTIVATION_NUMBERS[op.activation_name],
-            gate=header.Linear() if op.gate is None else self.linear(op.gate),
-            up=self.linear(op.up),
-            down=self.linear(op.down),
-        )
-
-    def sublayer(self, sublayer: Sublayer[Any], rotary_kind: int, ends_layer: bool) -> header.Sublayer:
-        gated = sublayer.gate is not None
-        made = header.Sublayer(
-            pre_norm=self.norm(sublayer.pre_norm, self.width),
-            post_norm=self.norm(sublayer.post_norm, self.width),
-            sum_norm=self.norm(sublayer.sum_norm, self.width),
-            scale=array(sublayer.gate if gated else sublayer.scale, self.owners, (1 if gated else self.width,)),
-            scale_is_gate=gated,
-            shares_input=bool(sublayer.shares_input),
-            ends_layer=ends_layer,
-        )
-        if isinstance(sublayer.op, Attention):
-            made.op, made.attention = header.OP_NUMBERS["attention"], pointer(self.attention(sublayer.op, rotary_kind))
-        else:
-            made.op, made.mlp = header.OP_NUMBERS["mlp"], pointer(self.mlp(sublayer.op))
-        return made
-
-
-def stack(stack: Stack) -> header.Stack:
-    """ctypes itself keeps alive the structures that others point to."""
-    builder = _StackBuilder(int(stack.layers[0].width))
-    sublayers = [
-        builder.sublayer(sublayer, stack.rotary_kind(number), place == len(layer.sublayers))
-        for number, layer in enumerate(stack.layers)
-        for place, sublayer in enumerate(layer.sublayers, 1)
-    ]
-    made = header.Stack(
-        width=builder.width,
-        sublayer_count=len(sublayers),
-        sublayers=(header.Sublayer * len(sublayers))(*sublayers),
-        embedding_scale=stack.embedding_scale,
-        final_norm=builder.norm(stack.final_norm, builder.width),
-        logit_softcap=stack.logit_softcap or 0,
-        owners=builder.owners,
-    )
-    if stack.embedding is not None:
-        made.embedding = pointer(builder.linear(stack.embedding, (stack.embedding.num_embeddings, builder.width)))
-        made.codebook = codebook(getattr(stack.embedding, "format", None))
-    if stack.head is not None:
-        made.head = pointer(builder.linear(stack.head))
-    return made

@@ -1,4 +1,4 @@
-"""Attention on SDPA, with the masks and the softcap that SDPA does not make itself."""
+"""Attention on SDPA, with the masks, the softcap and the sinks that SDPA does not make itself."""
 
 import torch
 import torch.nn.functional as F
@@ -18,10 +18,11 @@ def attend(
     """
     tokens, keys = q.shape[2], k.shape[2]
     causal = op.causal and mask is None
-    window = op.window if causal and op.window is not None and keys > op.window else None
+    window = op.window if mask is None and not op.is_cross and op.window and keys > op.window else None
     if mask is not None and mask.is_floating_point() and mask.dtype != q.dtype:
         mask = mask.to(q.dtype)
-    if not op.softcap and not window and visible is None and (not causal or tokens in (1, keys)):
+    suits_sdpa = not op.softcap and op.sinks is None
+    if suits_sdpa and not window and visible is None and (not causal or tokens in (1, keys)):
         return _sdpa(op, q, k, v, mask, causal and tokens > 1)
     parts = []
     for first in range(0, tokens, _QUERIES_AT_ONCE):
@@ -30,12 +31,12 @@ def attend(
             part_mask: Tensor | None = mask if mask.shape[2] == 1 else mask[:, :, rows.start : rows.stop]
         else:
             own_keys = range(keys - tokens + rows.start, keys - tokens + rows.stop)
-            if causal:
-                seen = range(max(0, own_keys.start - window + 1) if window else 0, own_keys.stop)
+            end = own_keys.stop if causal else min(keys, own_keys.stop + (window or keys) - 1)
+            seen = range(max(0, own_keys.start - window + 1) if window else 0, end)
             part_mask = mask_between(op, own_keys, seen, visible, q.device)
         near_k, near_v = (each[:, :, seen.start : seen.stop] for each in (k, v))
         parts.append(
-            (_softcapped if op.softcap else _sdpa)(op, q[:, :, rows.start : rows.stop], near_k, near_v, part_mask)
+            (_sdpa if suits_sdpa else _by_matmuls)(op, q[:, :, rows.start : rows.stop], near_k, near_v, part_mask)
         )
     return torch.cat(parts, 2)
 
@@ -45,10 +46,12 @@ def mask_between(
 ) -> Tensor | None:
     """Which of `keys` each query sees, or None if each sees all. A query has the number of its own key."""
     mask = None if visible is None else visible[None, keys.start : keys.stop]
-    if op.causal and (len(queries) > 1 or len(keys) > (op.window or len(keys))):
+    window = None if op.is_cross else op.window
+    if (op.causal and len(queries) > 1) or len(keys) > (window or len(keys)):
         query_numbers, key_numbers = (torch.arange(each.start, each.stop, device=device) for each in (queries, keys))
         behind = query_numbers[:, None] - key_numbers
-        near = (behind >= 0) & (behind < (op.window or keys.stop))
+        near = behind.abs() < (window or keys.stop)
+        near = near & (behind >= 0) if op.causal else near
         mask = near if mask is None else near & mask
     return mask
 
@@ -58,11 +61,12 @@ def _sdpa(op: Attention, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, c
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=op.scale, enable_gqa=grouped)
 
 
-def _softcapped(op: Attention, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-    assert op.softcap
+def _by_matmuls(op: Attention, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
     scores = (q.unflatten(1, (k.shape[1], -1)) @ k[:, :, None].mT).flatten(1, 2).float()
-    scores = (scores * (op.scale / op.softcap)).tanh() * op.softcap
+    scores = (scores * (op.scale / op.softcap)).tanh() * op.softcap if op.softcap else scores * op.scale
     if mask is not None:
         scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
-    weights = scores.clamp_min(torch.finfo(scores.dtype).min).softmax(-1).to(v.dtype)
+    if op.sinks is not None:
+        scores = torch.cat([scores, op.sinks.float()[:, None, None].expand(*scores.shape[:-1], 1)], -1)
+    weights = scores.clamp_min(torch.finfo(scores.dtype).min).softmax(-1)[..., : k.shape[2]].to(v.dtype)
     return (weights.unflatten(1, (k.shape[1], -1)) @ v[:, :, None]).flatten(1, 2)

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...spec import Norm
+from ...spec import Attention, Norm
 
 
 def normalize(norm: Norm, x: Tensor) -> Tensor:
@@ -28,3 +28,19 @@ def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     first, second = rotary.chunk(2, -1)
     rotated = torch.addcmul(rotary * cos[:, :, None], torch.cat([-second, first], -1), sin[:, :, None]).to(heads.dtype)
     return rotated if size == heads.shape[-1] else torch.cat([rotated, heads[..., size:]], -1)
+
+
+def per_channel(op: Attention, table: Tensor) -> Tensor:
+    """Lays a cos or sin out with one entry for each channel that RoPE turns."""
+    if op.angles == "channel":
+        return table
+    pairs = table if op.angles == "pair" else table[..., : table.shape[-1] // 2]
+    return torch.cat([pairs, pairs], -1) if op.rope == "halves" else pairs.repeat_interleave(2, -1)
+
+
+def rotate_neighbours(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """The same as `rotate`, with each even channel and the next as a pair."""
+    size = cos.shape[-1]
+    rotary = heads[..., :size]
+    turned = torch.stack([-rotary[..., 1::2], rotary[..., ::2]], -1).flatten(-2)
+    return torch.cat([(rotary * cos[:, :, None] + turned * sin[:, :, None]).to(heads.dtype), heads[..., size:]], -1)

@@ -8,22 +8,26 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...formats.matrix import Operand
-from ...spec import MLP, Attention, Norm, Stack, Sublayer
+from ...spec import MLP, Attention, Experts, Norm, Recurrent, Stack, Sublayer
 from ...spec.probes import ACTIVATIONS
+from ...spec.projections import adapters_of, base_of, features
 from ...state import KVState
 from ..step import Segment, Step, check_ids
 from . import extension
 from .attention import attend
+from .experts import run_experts
 from .linear import embedding, joined, project
-from .ops import normalize
+from .ops import normalize, per_channel, rotate_neighbours
+from .recurrent import mix
 
 
-def angles_of(segment: Segment, kind: int) -> tuple[Tensor, Tensor] | None:
-    """The cos and sin of a segment's new tokens, as [1, tokens, rotary_dim]."""
-    if not segment.rotaries:
+def angles_of(op: Attention, segment: Segment, kind: int) -> tuple[Tensor, Tensor] | None:
+    """The cos and sin of a segment's new tokens, as [1, tokens, rotary_dim], if the op has RoPE."""
+    if not segment.rotaries or op.is_cross or op.rope is None:
         return None
-    (cos, sin), rows = segment.rotaries[kind], slice(segment.rotary_row, segment.rotary_row + segment.tokens)
-    return cos.flatten(0, -2)[None, rows], sin.flatten(0, -2)[None, rows]
+    rows = slice(segment.rotary_row, segment.rotary_row + segment.tokens)
+    cos, sin = (per_channel(op, each.flatten(0, -2)[None, rows]) for each in segment.rotaries[kind])
+    return cos, sin
 
 
 def mask_of(op: Attention, segment: Segment) -> Tensor | None:
@@ -31,11 +35,15 @@ def mask_of(op: Attention, segment: Segment) -> Tensor | None:
     return None if mask is None else mask[None]
 
 
-def visible_keys(op: Attention, segment: Segment, first: int, end: int) -> Tensor | None:
+def visible_tokens(segment: Segment, first: int, end: int) -> Tensor | None:
     """A bool for each of the sequence's tokens from `first` to `end`, if any of them is stored padding."""
-    if op.is_cross or segment.mask is not None or segment.visible is None or len(segment.visible) <= first:
+    if segment.visible is None or len(segment.visible) <= first:
         return None
     return F.pad(segment.visible[first:end], (0, max(0, end - len(segment.visible))), value=True)
+
+
+def visible_keys(op: Attention, segment: Segment, first: int, end: int) -> Tensor | None:
+    return None if op.is_cross or segment.mask is not None else visible_tokens(segment, first, end)
 
 
 class DecodeStep:
@@ -60,8 +68,7 @@ class TorchRunner:
 
     def __init__(self, stack: Stack) -> None:
         self.stack = stack
-        ops = [each.op for layer in stack.layers for each in layer.sublayers]
-        self.activations = {op: ACTIVATIONS[op.activation_name] for op in ops if isinstance(op, MLP)}
+        self.activations = {op: op.activation_name for op in stack.ops if isinstance(op, MLP | Experts)}
 
     def project(self, linears: Sequence[nn.Module], x: Tensor) -> Tensor:
         return project(linears, x)
@@ -75,6 +82,15 @@ class TorchRunner:
     def rotate(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         return extension.rotate(q, k, cos, sin)
 
+    def _adapted(self, projections: Sequence[nn.Module], x: Tensor) -> Tensor:
+        """`project`, with what the projections' adapters add."""
+        y, end = self.project([base_of(each) for each in projections], x), 0
+        for projection in projections:
+            start, end = end, end + features(projection)[0]
+            for a, b, scale in adapters_of(projection):
+                y[..., start:end] += b.forward(a.forward(x.to(a.weight.dtype))) * scale
+        return y
+
     def _normalized(self, norm: Norm | None, x: Tensor) -> Tensor:
         return x if norm is None else self.normalize(norm, x)
 
@@ -83,21 +99,40 @@ class TorchRunner:
 
     def __call__(self, step: Step) -> Tensor:
         """Returns hidden states in the shape of `step.x`, or with a head float32 [logit tokens, vocabulary] logits."""
-        stack, attentions = self.stack, 0
+        stack, step = self.stack, self.with_layer_inputs(step)
         given = self._embed(step.ids) if step.x is None else step.x
+        if stack.adds_positions:
+            rows = [each.rotaries[0][0][each.rotary_row :][: each.tokens] for each in step.segments]
+            given = given + joined(rows, 0)
         x, dtype = given.flatten(0, -2)[None], given.dtype
         for number, layer in enumerate(stack.layers):
-            op_input = x
+            op_input, joining = x, None
             for sublayer in layer.sublayers:
                 op_input = op_input if sublayer.shares_input else x
-                normed = self._normalized(sublayer.pre_norm, op_input)
-                if isinstance(sublayer.op, Attention):
-                    update = self._attention(sublayer.op, normed, step, attentions, stack.rotary_kind(number))
-                    x, attentions = self._add(x, sublayer, update), attentions + 1
-                else:
-                    x = self._add(x, sublayer, self._mlp(sublayer.op, normed), step.mlp_row_scale)
+                update = self._normalized(sublayer.post_norm, self._run_op(sublayer, op_input, step, number))
+                update = self._normalized(sublayer.joint_norm, update if joining is None else update + joining)
+                joining = update if sublayer.joins_next else None
+                x = x if sublayer.joins_next else self._add(x, sublayer, update, step)
             x = x.to(dtype)
         return x.reshape(given.shape) if stack.head is None else self._logits(x, step.logit_tokens)
+
+    def with_layer_inputs(self, step: Step) -> Step:
+        if self.stack.layer_inputs is None:
+            return step
+        check_ids(step.ids, self.stack.embedding.num_embeddings)
+        return step._replace(layer_inputs=self.stack.layer_inputs(step.ids))
+
+    def _run_op(self, sublayer: Sublayer[Any], x: Tensor, step: Step, layer_number: int) -> Tensor:
+        op, normed = sublayer.op, self._normalized(sublayer.pre_norm, x)
+        if isinstance(op, Attention):
+            return self._attention(op, normed, step, self.stack.rotary_kind(layer_number))
+        if isinstance(op, Recurrent):
+            return self._recurrent(op, normed, step)
+        if isinstance(op, MLP):
+            return self._mlp(op, normed, step)
+        router = op.router
+        logits = self._adapted((router.linear,), normed if router.norm is None else self.normalize(router.norm, x))
+        return run_experts(op, self.activations[op], normed[0], logits[0])[None]
 
     def _embed(self, ids: Sequence[int]) -> Tensor:
         weight = self.stack.embedding.weight
@@ -114,56 +149,72 @@ class TorchRunner:
             return x.new_empty(0, self.stack.head.out_features, dtype=torch.float32)
         if list(tokens) != list(range(x.shape[1])):
             x = x.index_select(1, torch.tensor(tokens, device=x.device))
-        logits, cap = (
-            self.project((self.stack.head,), self._normalized(self.stack.final_norm, x))[0],
-            self.stack.logit_softcap,
-        )
+        stack, cap = self.stack, self.stack.logit_softcap
+        logits = self._adapted((stack.head,), self._normalized(stack.final_norm, x))[0]
+        logits = logits if stack.logit_divisor == 1 else logits / stack.logit_divisor
         return ((logits / cap).tanh() * cap if cap else logits).float()
 
-    def _add(self, x: Tensor, sublayer: Sublayer[Any], update: Tensor, row_scale: Tensor | None = None) -> Tensor:
-        update = self._normalized(sublayer.post_norm, update)
-        if row_scale is not None:
-            update = update * row_scale[:, None]
-        scale = sublayer.scale if sublayer.gate is None else sublayer.gate.tanh()
-        total = x + update if scale is None else torch.addcmul(x, update, scale)
-        return self._normalized(sublayer.sum_norm, total.to(x.dtype))
+    def _add(self, x: Tensor, sublayer: Sublayer[Any], update: Tensor, step: Step) -> Tensor:
+        if step.mlp_row_scale is not None and isinstance(sublayer.op, MLP | Experts):
+            update = update * step.mlp_row_scale[:, None]
+        scale, factor = sublayer.scale if sublayer.gate is None else sublayer.gate.tanh(), sublayer.multiplier
+        total = torch.add(x, update, alpha=factor) if scale is None else torch.addcmul(x, update, scale, value=factor)
+        total = self._normalized(sublayer.sum_norm, total.to(x.dtype))
+        return total if sublayer.sum_scale is None else (total * sublayer.sum_scale).to(x.dtype)
 
-    def _mlp(self, op: MLP, x: Tensor) -> Tensor:
-        inner, activation = self.project(op.inputs, x), self.activations[op]
+    def _mlp(self, op: MLP, x: Tensor, step: Step) -> Tensor:
+        inner, activation = self._adapted(op.inputs, x), ACTIVATIONS[self.activations[op]]
         if op.gate is None and not op.packed_gate:
-            return self.project((op.down,), activation(inner))
-        gate, up = inner.chunk(2, -1)
-        return self.project((op.down,), activation(gate) * up)
+            inner = activation(inner)
+        else:
+            gate, up = inner.chunk(2, -1)
+            inner = activation(gate) * up
+        if op.takes_layer_input:
+            assert step.layer_inputs is not None
+            inner = inner * step.layer_inputs[:, self.stack.layer_input_columns[op]].to(inner.dtype)
+        output = self._adapted((op.down,), inner)
+        return output if op.output_gate is None else output * self._adapted((op.output_gate,), x).sigmoid()
 
-    def _queries_keys_values(self, op: Attention, x: Tensor, source: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        """They are normed but not yet rotated. Cross attention with no new source gives keys of no tokens."""
+    def _recurrent(self, op: Recurrent, x: Tensor, step: Step) -> Tensor:
+        index, lengths = self.stack.recurrents.index(op), [each.tokens for each in step.segments]
+        states = [each.recurrent_states[index] if each.recurrent_states else None for each in step.segments]
+        parts = list(x.split(lengths, 1))
+        for number, (segment, state) in enumerate(zip(step.segments, states, strict=True)):
+            past = 0 if state is None else state.length
+            if (visible := visible_tokens(segment, past, past + segment.tokens)) is not None:
+                parts[number] = parts[number].masked_fill(~visible[:, None], 0)
+        projected = self._adapted(op.inputs, joined(parts, 1))[0].split(lengths)
+        mixed = [mix(op, each, state) for each, state in zip(projected, states, strict=True)]
+        return self._adapted((op.out,), joined(mixed, 0)[None])
+
+    def _queries_keys_values(self, op: Attention, x: Tensor, source: Tensor | None) -> list[Tensor]:
+        """They are normed but not yet rotated, and the queries' gates follow them. There may be keys of no tokens."""
 
         def heads(linears: Sequence[nn.Module], states: Tensor) -> Tensor:
-            return self.project(linears, states).unflatten(-1, (-1, op.head_dim))
+            return self._adapted(linears, states).unflatten(-1, (-1, op.head_dim))
 
         def normed(norm: Norm | None, states: Tensor) -> Tensor:
             if norm is None or op.qk_norm_scope == "head":
                 return self._normalized(norm, states)
             return self._normalized(norm, states.flatten(2)).view(states.shape)
 
-        if not op.is_cross:
-            q, k, v = heads(op.qkv, x).split([op.heads, op.kv_heads, op.kv_heads], 2)
-        elif source is None:
-            q = normed(op.q_norm, heads(op.qkv[:1], x))
-            return q, q[:, :0], q[:, :0]
-        else:
-            q, (k, v) = heads(op.qkv[:1], x), heads(op.qkv[1:], source[None].to(x.dtype)).chunk(2, 2)
-        return normed(op.q_norm, q), normed(op.k_norm, k), v
+        own, q_heads = heads(op.qkv[:1] if op.is_cross else op.qkv, x), op.heads * (1 + op.gated)
+        q, *gates = own[:, :, :q_heads].unflatten(2, (op.heads, -1)).unbind(3)
+        if op.borrowed_heads or (op.is_cross and source is None):
+            return [normed(op.q_norm, q), q[:, :0], q[:, :0], *gates]
+        kv = heads(op.qkv[1:], source[None].to(x.dtype)) if op.is_cross and source is not None else own[:, :, q_heads:]
+        k, v = kv[:, :, : op.kv_heads], kv[:, :, -op.kv_heads :]
+        return [normed(op.q_norm, q), normed(op.k_norm, k), self._normalized(op.v_norm, v), *gates]
 
-    def _attention(self, op: Attention, x: Tensor, step: Step, index: int, rotary_kind: int) -> Tensor:
-        """`index` counts the stack's attention sublayers."""
-        q, k, v = self._queries_keys_values(op, x, step.source)
+    def _attention(self, op: Attention, x: Tensor, step: Step, rotary_kind: int) -> Tensor:
+        (q, k, v, *gates), index = self._queries_keys_values(op, x, step.source), self.stack.state_numbers[op]
         segments, lengths = step.segments, [each.tokens for each in step.segments]
         if not op.is_cross and len(set(lengths)) == 1 and all(map(_is_bare, segments)):
             batch = (each.reshape(len(segments), -1, *each.shape[2:]).transpose(1, 2) for each in (q, k, v))
             attended = attend(op, *batch).transpose(1, 2).reshape(q.shape)
         else:
             new_keys = [each.source_tokens for each in segments] if op.is_cross else lengths
+            new_keys = [0] * len(segments) if op.borrowed_heads else new_keys
             parts = zip(segments, q.split(lengths, 1), k.split(new_keys, 1), v.split(new_keys, 1), strict=True)
             attended = joined(
                 [
@@ -172,21 +223,26 @@ class TorchRunner:
                 ],
                 1,
             )
-        return self.project((op.out,), attended.flatten(2))
+        return self._adapted((op.out,), (attended * gates[0].sigmoid() if gates else attended).flatten(2))
 
     def attend(
         self, op: Attention, segment: Segment, state: KVState | None, rotary_kind: int, q: Tensor, k: Tensor, v: Tensor
     ) -> Tensor:
         """RoPE, the write to the state and attention, for one sequence."""
-        if not op.is_cross and (angles := angles_of(segment, rotary_kind)):
-            q, k = self.rotate(q, k, *angles)
+        if angles := angles_of(op, segment, rotary_kind):
+            keys = q[:, :, :1] if op.borrowed_heads else k  # Borrowed keys are turned already.
+            if op.rope == "halves":
+                q, keys = self.rotate(q, keys, *angles)
+            else:
+                q, keys = rotate_neighbours(q, *angles), rotate_neighbours(keys, *angles)
+            k = k if op.borrowed_heads else keys
         k, v = k.transpose(1, 2), v.transpose(1, 2)
         if state is None:
             visible = visible_keys(op, segment, 0, k.shape[2])
             return attend(op, q.transpose(1, 2), k, v, mask_of(op, segment), visible).transpose(1, 2)
         if k.shape[2]:
             state.write(k[0], v[0])
-        return self.attend_to_state(op, segment, state, q, k.shape[2])
+        return self.attend_to_state(op, segment, state, q, segment.tokens if op.borrowed_heads else k.shape[2])
 
     def attend_to_state(self, op: Attention, segment: Segment, state: KVState, q: Tensor, new_keys: int) -> Tensor:
         first, end = state.length - state.in_view, state.length + new_keys
@@ -197,7 +253,7 @@ class TorchRunner:
     def typical_key_sizes(self, sublayer: Sublayer[Attention]) -> Tensor:
         """[kv_heads, head_dim] root mean squares of the keys of random inputs: a property of the weights alone."""
         generator = torch.Generator().manual_seed(0)
-        linears: tuple[Any, Any] = (sublayer.op.qkv[0], sublayer.op.qkv[-1])
+        linears: tuple[Any, Any] = (base_of(sublayer.op.qkv[0]), base_of(sublayer.op.qkv[-1]))
         x, source = (
             torch.randn(1, 32, each.in_features, generator=generator, dtype=torch.float32, device="cpu").to(
                 each.weight.device

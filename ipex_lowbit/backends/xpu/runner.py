@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ...formats.matrix import Operand
 from ...spec import Attention, Stack
+from ...spec.projections import base_of
 from ...state import KVState, SlidingWindowState
 from ...state.codecs import Codec
 from ..step import Segment
@@ -64,7 +65,8 @@ class DeviceRunner(TorchRunner):
         super().__init__(stack)
         for sublayer in (each for layer in stack.layers for each in layer.sublayers):
             for linears in sublayer.op.linear_groups:
-                ensure_merged(linears)
+                if linears:
+                    ensure_merged([base_of(each) for each in linears])
 
     def project(self, linears: Sequence[nn.Module], x: Tensor) -> Tensor:
         return project(linears, x)
@@ -76,14 +78,16 @@ class DeviceRunner(TorchRunner):
         self, op: Attention, segment: Segment, state: KVState | None, rotary_kind: int, q: Tensor, k: Tensor, v: Tensor
     ) -> Tensor:
         outlier_count = 0 if state is None or state.outliers is None else state.outliers.shape[1]
-        if state is None or not cache_kernels_work(state.codec, op.head_dim, outlier_count, q.dtype, q.device):
+        if state is None or op.rope == "neighbours" or op.borrowed_heads:
+            return super().attend(op, segment, state, rotary_kind, q, k, v)
+        if not cache_kernels_work(state.codec, op.head_dim, outlier_count, q.dtype, q.device):
             return super().attend(op, segment, state, rotary_kind, q, k, v)
         if new_keys := k.shape[1]:
-            q = kernels().rotate_and_write(q, k, v, None if op.is_cross else angles_of(segment, rotary_kind), state)
+            q = kernels().rotate_and_write(q, k, v, angles_of(op, segment, rotary_kind), state)
         first, end = state.length - state.in_view, state.length + new_keys
         # SDPA reads a float cache of its own dtype in place, on the matrix engine, unless the ring has wrapped.
         suits_sdpa = state.codec.dtype == q.dtype and not op.softcap and len(state.runs(first, end)) == 1
-        if q.shape[1] > _DECODE_TOKENS or suits_sdpa:
+        if q.shape[1] > _DECODE_TOKENS or suits_sdpa or op.sinks is not None or (op.window and not op.causal):
             return self.attend_to_state(op, segment, state, q, new_keys)
         mask = mask_of(op, segment)
         if (visible := visible_keys(op, segment, first, end)) is not None:

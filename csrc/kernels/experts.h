@@ -1,0 +1,200 @@
+// A mixture of experts. The tokens are sorted by expert, so that each expert is read once.
+//
+// How many tasks a stage has never depends on the routing, and the routing is read only inside tasks: a late
+// thread may find that memory reused. A token sums its experts in the order of their numbers, so its result
+// does not depend on the other tokens.
+#pragma once
+
+#include "expansion.h"
+#include "routing.h"
+#include "sublayer.h"
+
+namespace lb {
+namespace {
+
+class ExpertsSublayer {
+ public:
+  ExpertsSublayer(const Experts& op, SublayerFrame frame, Arena& arena)
+      : op_(op),
+        frame_(frame),
+        chunk_(chunk_size(frame.tokens, kMostTokens)),
+        width_(op.first.up.cols),
+        stride_(strips_in(width_) * kStrip + kLanes),
+        logit_stride_(strips_in(op.count) * kStrip),
+        router_(&op.router, 1),
+        up_(&op.first.up, 1),
+        down_(&op.first.down, 1),
+        schedule_(op, chunk_, arena) {
+    const bool is_one = frame.tokens == 1;
+    frame_.allocate(arena);
+    router_.allocate(arena, frame.chunk);
+    up_.allocate(arena, is_one ? 1 : schedule_.most_room(chunk_));
+    down_.allocate(arena, is_one ? op.top_k : schedule_.most_room(chunk_), /*shared=*/true);
+    multiplier_ = Multiplier(arena, lesser(chunk_, kMostChunkTokens), greater(width_, op.first.down.cols));
+    logits_ = arena.take<float>(frame.chunk * logit_stride_);
+    scores_ = arena.take_own<float>(2 * logit_stride_);
+    choices_ = is_one ? arena.take_own<Choice>(op.top_k) : arena.take<Choice>(chunk_ * op.top_k);
+    normed_ = arena.take<float>(is_one ? 0 : chunk_ * stride_);
+    sums_ = arena.take<float>((is_one ? op.top_k : chunk_) * stride_);
+  }
+
+  i64 units() const { return frame_.tokens == 1 ? 1 : ceil_div(frame_.tokens, chunk_) * units_per_chunk(); }
+  double multiplies() const {
+    return 3. * double(frame_.tokens * op_.top_k) * double(width_) * double(op_.first.down.cols);
+  }
+
+  void run(Team& team, i64 unit) const {
+    if (frame_.tokens == 1) return run_one_token(team);
+    const i64 first = unit / units_per_chunk() * chunk_, count = lesser(chunk_, frame_.tokens - first);
+    const i64 wave = unit % units_per_chunk() - 1;
+    if (wave < 0) {
+      route(team, first, count);
+    } else if (wave < schedule_.waves(count)) {
+      run_wave(team, wave);
+    } else if (wave == schedule_.waves(chunk_)) {
+      team.each(count, [&](i64 t) { frame_.add_row(first + t, sums_ + t * stride_); });
+    }
+  }
+
+ private:
+  static constexpr i64 kMostTokens = 8 * kMostChunkTokens;
+
+  i64 units_per_chunk() const { return schedule_.waves(chunk_) + 2; }
+
+  static void skip_experts(Linear& linear, i64 count) {
+    if (linear.format == kDense) linear.weight = advance(linear.weight, count * linear.rows * linear.cols);
+    with_codec(linear.format, [&](auto codec) {
+      linear.weight.data = panel_of<decltype(codec)>(linear, count * ceil_div(linear.rows, kLanes));
+    });
+    if (linear.bias.data) linear.bias = advance(linear.bias, count * linear.rows);
+  }
+
+  Mlp expert(i64 number) const {
+    Mlp made = op_.first;
+    skip_experts(made.up, number);
+    skip_experts(made.down, number);
+    return made;
+  }
+
+  void score(Team& team, i64 first, i64 count) const {
+    auto put_normed = [&](i64 t) {
+      router_.put(
+          t, op_.router_norm.kind ? frame_.normed(first + t, op_.router_norm) : frame_.normed(first + t));
+    };
+    multiplier_.project_to(team, router_, count, put_normed, floats(logits_), logit_stride_);
+  }
+
+  void route(Team& team, i64 first, i64 count) const {
+    for (i64 at = 0; at < count; at += frame_.chunk) {
+      const i64 here = lesser(frame_.chunk, count - at);
+      score(team, first + at, here);
+      team.each(here, [&](i64 t) {
+        choose_experts(op_, logits_ + t * logit_stride_, scores_, choices_ + (at + t) * op_.top_k);
+        read_row(normed_ + (at + t) * stride_, frame_.normed(first + at + t), width_);
+        std::fill_n(sums_ + (at + t) * stride_, stride_, 0.f);
+      });
+    }
+    team.each(1, [&](i64) { schedule_.make(choices_, count); });
+  }
+
+  // Calls body(group, item) for items 0 to items(group) - 1 of each of a wave's groups.
+  template <class Items, class Body>
+  void each_item(Team& team, i64 wave, Items items, Body body) const {
+    const i64 tasks = 32 * team.shares();
+    team.each(tasks, [&](i64 task) {
+      const Group *group = schedule_.groups(wave), *end = group + schedule_.group_count(wave);
+      i64 total = 0;
+      for (const Group* each = group; each < end; ++each) total += items(*each);
+      for (i64 item = task * total / tasks, before = 0; item < (task + 1) * total / tasks; ++item) {
+        while (item - before >= items(*group)) before += items(*group++);
+        body(*group, item - before);
+      }
+    });
+  }
+
+  void run_wave(Team& team, i64 wave) const {
+    each_item(
+        team, wave, [](const Group& group) { return group.visits; },
+        [&](const Group& group, i64 t) {
+          up_.input(0)
+              .part(group.room, group.visits)
+              .put(t, floats(normed_ + schedule_.visits(group)[t].token * stride_));
+        });
+    each_item(
+        team, wave, [&](const Group& group) { return Expansion::tasks(op_.first, group.visits); },
+        [&](const Group& group, i64 task) {
+          const Mlp own = expert(group.expert);
+          const Readers up = up_.part(own.up, group.room, group.visits),
+                        down = down_.part(own.down, group.room, group.visits);
+          Expansion{own, up, down, multiplier_, group.visits}.run(task);
+        });
+    // A task owns some columns of the sums, and takes them through one expert after another.
+    const i64 strips = strips_in(width_), tasks = lesser(strips, 4 * team.shares());
+    team.each(tasks, [&](i64 task) {
+      const Group* groups = schedule_.groups(wave);
+      for (const Group* group = groups; group < groups + schedule_.group_count(wave); ++group)
+        add_outputs(*group, task * strips / tasks, (task + 1) * strips / tasks);
+    });
+  }
+
+  void add_outputs(const Group& group, i64 first_strip, i64 end_strip) const {
+    const Mlp own = expert(group.expert);
+    const Readers down = down_.part(own.down, group.room, group.visits);
+    const Visit* visits = schedule_.visits(group);
+    for (i64 column = first_strip * kStrip; column < end_strip * kStrip; column += kStrip) {
+      for (i64 t = 0; t < group.visits; ++t)
+        for (int half = 0; half < kStrip; half += kLanes)
+          prefetch_far(sums_ + visits[t].token * stride_, (column + half) * i64(sizeof(float)));
+      const float* outputs = multiplier_.strip(down, 0, column, group.visits);
+      for (i64 t = 0; t < group.visits; ++t) {
+        float* sums = sums_ + visits[t].token * stride_ + column;
+        for (int half = 0; half < kStrip; half += kLanes, outputs += kLanes)
+          store(sums + half, fma(load(outputs), splat(visits[t].weight), load(sums + half)));
+      }
+    }
+  }
+
+  // Each thread makes the choices for itself, and each chosen expert's output gets a row of the sums.
+  void run_one_token(Team& team) const {
+    score(team, 0, 1);
+    bool has_chosen = false;
+    auto chosen = [&](i64 k) {
+      if (!std::exchange(has_chosen, true)) choose_experts(op_, logits_, scores_, choices_);
+      return choices_[k];
+    };
+    const i64 up_tasks = Expansion::tasks(op_.first, 1), down_tasks = Multiplier::tasks_of(op_.first.down, 1);
+    auto put_normed = [&](i64) { up_.put(0, frame_.normed(0)); };
+    for_each_task(team, up_, 1, put_normed, op_.top_k * up_tasks, [&](i64 task) {
+      const Mlp own = expert(chosen(task / up_tasks).expert);
+      const Readers up = up_.part(own.up, 0, 1), down = down_.part(own.down, task / up_tasks, 1);
+      Expansion{own, up, down, multiplier_, 1}.run(task % up_tasks);
+    });
+    team.upcoming = frame_.next_reads;
+    team.each(op_.top_k * down_tasks, [&](i64 task) {
+      const i64 k = task / down_tasks;
+      const Mlp own = expert(chosen(k).expert);
+      auto keep = [&](i64, i64 row, F sums) LB_LAMBDA { store(sums_ + k * stride_ + row, sums); };
+      multiplier_.multiply(down_.part(own.down, k, 1), 0, task % down_tasks, 1, keep, {});
+    });
+    team.each(1, [&](i64) {
+      for (i64 k = 0; k < op_.top_k; ++k) {
+        const F weight = splat(chosen(k).weight);
+        for (i64 i = 0; i < width_; i += kLanes)
+          store(sums_ + i, fma(load(sums_ + k * stride_ + i), weight, k ? load(sums_ + i) : zeros()));
+      }
+      frame_.add_row(0, sums_);
+    });
+  }
+
+  const Experts& op_;
+  SublayerFrame frame_;
+  i64 chunk_, width_, stride_, logit_stride_;
+  Readers router_, up_, down_;
+  Schedule schedule_;
+  Multiplier multiplier_;
+  Choice* choices_;
+  float *logits_, *scores_, *normed_, *sums_;
+};
+
+}  // namespace
+}  // namespace lb
