@@ -30,7 +30,9 @@ def home_of(function: Any) -> str:
 
 
 def with_wrappers(function: Any) -> list[Any]:
-    chain = [function]
+    chain = [
+        function.__wrapped__ if hasattr(function, "cache_parameters") else function
+    ]  # `lru_cache` changes nothing.
     if isinstance(function, nn.Module) and home_of(type(function).forward).startswith("kernels."):
         # Where the kernels package is installed, transformers turns functions such as RoPE into modules.
         held = inspect.getclosurevars(type(function).forward).nonlocals.values()

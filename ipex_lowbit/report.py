@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import nn
@@ -10,7 +10,9 @@ from torch import nn
 from . import backends
 from .errors import Unsupported
 from .fusion.guards import ENGINE_SLOT
-from .fusion.layer import fused_forward
+from .fusion.guessing import may_be_layer
+from .fusion.install import guessed_description
+from .fusion.layer import SharedByLayers, fused_forward
 from .models import is_described
 from .nn.slots import has_matrix, slots_of
 from .nn.weight import PackedWeight
@@ -39,6 +41,7 @@ class Report:
     notes: list[str]
     decode_loop: str | None = None  # The last generation ran the loop of the "engine", or of "transformers".
     decode_loop_reason: str | None = None  # Why the engine did not serve it.
+    guessed: list[str] = field(default_factory=list)  # The fused blocks whose description was guessed and proved.
 
     def __repr__(self) -> str:
         rows = [
@@ -54,6 +57,7 @@ class Report:
             ("fallback calls", str(self.fallback_calls)),
             *(("fallback", f"{count} calls: {reason}") for reason, count in self.fallbacks.items()),
             *(("other format", line) for line in _by_reason(self.format_reasons)),
+            *(("guessed", line) for line in _by_reason(dict.fromkeys(self.guessed, "the description was guessed"))),
             *(("not fused", line) for line in _by_reason(self.unfused)),
             *(("float", line) for line in _by_reason(self.left_float)),
             *(("note", note) for note in self.notes),
@@ -72,29 +76,40 @@ def _by_reason(reasons: dict[str, str]) -> list[str]:
     ]
 
 
+def _is_known_layer(module: nn.Module) -> bool:
+    return is_described(module) or fused_forward(module) is not None
+
+
 def _blocks(model: nn.Module) -> dict[str, nn.Module]:
-    """Finds the described layers, and the members of any other stack of layers."""
+    """Finds the described and the guessed layers, and the members of any other stack of layers."""
     found: dict[str, nn.Module] = {}
     for name, module in model.named_modules():
         if "" in found or any(name.startswith(f"{outer}.") for outer in found):
             continue
         stacked = name and isinstance(model.get_submodule(name.rpartition(".")[0]), nn.ModuleList)
+        stacked = stacked and not type(module).__name__.endswith("PatchMerger")  # Qwen3-VL lists its projectors.
         parts = list(module.modules())[1:]
-        if is_described(module) or (stacked and any(map(has_matrix, parts)) and not any(map(is_described, parts))):
+        if _is_known_layer(module) or (
+            stacked and any(map(has_matrix, parts)) and not any(map(_is_known_layer, parts))
+        ):
             found[name] = module
     return found
 
 
-def _why_unfused(layer: nn.Module, config: LowBitConfig | None) -> str | None:
-    if forward := fused_forward(layer):
-        try:
+def _why_unfused(layer: nn.Module, config: LowBitConfig | None, shared: SharedByLayers) -> str | None:
+    try:
+        if forward := fused_forward(layer):
             return forward.plan(layer).guards.hooked()
-        except Unsupported as why:
-            return str(why)
-    if not is_described(layer):
-        return f"{type(layer).__name__} has no description"
+        if not is_described(layer) and not (config and config.optimize_llm and may_be_layer(layer)):
+            return f"{type(layer).__name__} has no description"
+        if not is_described(layer):
+            guessed_description(layer, shared)
+    except Unsupported as why:
+        return str(why)
     if config is None:
         return "the model is not optimized"
+    if "forward" not in vars(layer) and config.optimize_llm:
+        return "it was added or changed after the model was optimized"
     return "its forward is replaced" if config.optimize_llm else "optimize_llm is off"
 
 
@@ -105,7 +120,8 @@ def explain(model: nn.Module) -> Report:
     root = next((module for module in model.modules() if config_of(module)), model)
     prefix = next(f"{name}." if name else "" for name, module in model.named_modules() if module is root)
     config, blocks = config_of(root), _blocks(model)
-    unfused = {name: why for name, layer in blocks.items() if (why := _why_unfused(layer, config))}
+    shared = SharedByLayers()
+    unfused = {name: why for name, layer in blocks.items() if (why := _why_unfused(layer, config, shared))}
     fallbacks = sum(
         (forward.fallbacks for layer in blocks.values() if (forward := fused_forward(layer))), Counter[str]()
     )
@@ -151,6 +167,7 @@ def explain(model: nn.Module) -> Report:
         unfused=unfused,
         left_float=left_float,
         fallbacks=dict(fallbacks),
+        guessed=[name for name, layer in blocks.items() if name not in unfused and not is_described(layer)],
         notes=[note for device in devices for note in backends.notes_for(device)],
         decode_loop=engine and engine.loop,
         decode_loop_reason=engine and engine.reason,

@@ -11,11 +11,19 @@ from accelerate import dispatch_model
 from accelerate.hooks import AlignDevicesHook, remove_hook_from_module
 from torch import Tensor, nn
 from transformers import AttentionInterface, GenerationMixin, PreTrainedConfig, PreTrainedModel, masking_utils
-from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import (
+    Cache,
+    DynamicCache,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    EncoderDecoderCache,
+    LinearAttentionLayer,
+)
 from transformers.core_model_loading import ConversionOps
 from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 from transformers.generation.utils import GENERATION_MODES_MAPPING, MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL
 from transformers.initialization import no_init_weights
+from transformers.integrations import moe
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils import output_capturing
@@ -31,8 +39,10 @@ __all__ = [
     "DynamicCache",
     "DynamicLayer",
     "DynamicSlidingWindowLayer",
+    "EncoderDecoderCache",
     "GenerationOutput",
     "HfQuantizer",
+    "LinearAttentionLayer",
     "QuantizationConfigMixin",
     "RequestStatus",
     "no_init_weights",
@@ -42,9 +52,16 @@ __all__ = [
 ]
 
 ATTENTION_SETTING = "_attn_implementation_internal"  # A config keeps the name of its attention function here.
+EXPERTS_SETTING = "_experts_implementation_internal"
 SDPA_MODULE = "transformers.integrations.sdpa_attention"
 # The arguments of `generate` that bear on the prompt alone.
-PROMPT_ARGUMENTS = {*MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL, "inputs_embeds", "token_type_ids"}
+PROMPT_ARGUMENTS = {
+    *MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL,
+    *("inputs_embeds", "token_type_ids", "mm_token_type_ids", "image_grid_thw", "video_grid_thw", "second_per_grid_ts"),
+    *("image_position_ids", "video_position_ids"),
+}
+# Whisper's own `generate` runs the shared one on each segment of the audio.
+_WHISPER_GENERATION = "transformers.models.whisper.generation_whisper"
 _LOOP_METHODS = ("generate", "_sample", "_assisted_decoding", "_prefill", "_update_model_kwargs_for_generation")
 # Given any custom loop, these would drop the streamer and the tokenizer, and the modes that live on the Hub. Each has
 # the loop at this place among its arguments.
@@ -67,6 +84,7 @@ def has_stock_masks(config: Any) -> bool:
         masking_utils.causal_mask_function,
         masking_utils.sliding_window_overlay,
         masking_utils.padding_mask_function,
+        masking_utils.bidirectional_mask_function,
     )
     return not any(is_patched(each, masking_utils.__name__) for each in parts)
 
@@ -77,12 +95,32 @@ def stock_mask(config: Any, x: Tensor, padding_mask: Any, cache: Any, layer_idx:
     return create(config, x, padding_mask, cache, layer_idx=layer_idx)
 
 
+def stock_bidirectional_mask(config: Any, x: Tensor, padding_mask: Any, sliding: bool) -> Any:
+    masks = masking_utils
+    create = masks.create_bidirectional_sliding_window_mask if sliding else masks.create_bidirectional_mask
+    return create(config=config, inputs_embeds=x, attention_mask=padding_mask)
+
+
+def stock_recurrent_mask(config: Any, x: Tensor, padding_mask: Any) -> Any:
+    return masking_utils.create_recurrent_attention_mask(config, x, padding_mask)
+
+
+def has_plain_gate(experts: Any) -> bool:
+    """Whether a module of transformers' experts interface only activates the gate and multiplies by it."""
+    return type(experts)._apply_gate is moe._default_apply_gate and not experts.has_post_expert_norm
+
+
 def replaced_loop_method(model: Any) -> str | None:
     """Names a part of the generation loop that this model does not share with all of transformers, if there is one."""
     for name in (*_LOOP_METHODS, "prepare_inputs_for_generation"):
         method = getattr(type(model), name)
         is_own = name in _LOOP_METHODS and method is not getattr(GenerationMixin, name)
-        if is_own or (name != "generate" and name in vars(model)) or is_patched(method, type(model).__module__):
+        is_own &= home_of(with_wrappers(method)[-1]) != _WHISPER_GENERATION
+        if (
+            is_own
+            or (name != "generate" and name in vars(model))
+            or all(is_patched(method, home) for home in (type(model).__module__, _WHISPER_GENERATION))
+        ):
             return name
     return None
 
@@ -122,7 +160,7 @@ def stock_prefill(model: Any, ids: Tensor, generation_config: Any, arguments: di
 
 def extended_arguments(model: Any, arguments: dict[str, Any], tokens: int) -> dict[str, Any]:
     """A copy of a prompt's model arguments in which the mask and the positions cover `tokens` more."""
-    return model._update_model_kwargs_for_generation({}, dict(arguments), num_new_tokens=tokens)
+    return model._update_model_kwargs_for_generation({}, dict(arguments), model.config.is_encoder_decoder, tokens)
 
 
 def prompt_lookup(model: Any, generation_config: Any, ids: Tensor, processors: Any, arguments: dict[str, Any]) -> Any:
@@ -152,9 +190,9 @@ def is_capturing_hook(hook: Callable[..., Any]) -> bool:
     return getattr(hook, "__module__", None) == output_capturing.__name__
 
 
-def captures_inner_outputs() -> bool:
-    """Whether the running forward collects more than each layer's hidden states."""
-    return any("hidden_states" not in key for key in output_capturing._active_collector.get() or ())
+def captured_inner_outputs() -> list[str]:
+    """What the running forward collects besides each layer's hidden states."""
+    return [key for key in output_capturing._active_collector.get() or () if "hidden_states" not in key]
 
 
 def only_aligns_devices(module: nn.Module) -> bool:

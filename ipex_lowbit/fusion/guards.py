@@ -17,7 +17,8 @@ from .snapshot import Snapshot
 from .stock_code import KnownCode
 
 ENGINE_SLOT = "_low_bit_engine"  # The attribute in which a model keeps its plan as a whole.
-_DROPOUT_SETTINGS = ("p", "dropout", "attention_dropout", "drop_prob")
+_DROPOUT_SETTINGS = ("p", "dropout", "attention_dropout", "activation_dropout", "drop_prob", "jitter_noise")
+_MEMORY = "rope_deltas"  # Qwen's vision models keep the offsets of their last prompt's positions here.
 _NOT_SETTINGS = {*vars(nn.Module()), ENGINE_SLOT, "forward", "_old_forward", "_is_hf_initialized", "_is_quantized"}
 
 
@@ -34,6 +35,12 @@ def _has_address(tensor: Tensor) -> bool:
 
 def _drops(module: nn.Module) -> bool:
     return any(isinstance(rate := vars(module).get(name), float) and rate > 0 for name in _DROPOUT_SETTINGS)
+
+
+def _copy_of(values: Any) -> Any:
+    if type(values) is list:
+        return list(values)
+    return {name: copy.copy(value) if type(value) in (list, dict) else value for name, value in values.items()}
 
 
 def _is_known_function(part: nn.Module) -> bool:
@@ -61,19 +68,25 @@ class Guards:
         self.tensors = [value for table in self.tables for value in table.values() if isinstance(value, Tensor)]
 
         entries: list[tuple[Any, str]] = [(table, name) for table in self.tables for name in table]
-        entries += [(vars(part), name) for part in self.parts.values() for name in ("forward", *settings_of(part))]
+        entries += [
+            (vars(part), name)
+            for part in self.parts.values()
+            for name in ("forward", *settings_of(part))
+            if name != _MEMORY
+        ]
         attributes: list[tuple[Any, str]] = [(part, "__class__") for part in self.parts.values()]
-        attributes += [(each, "matrix") for each in self.tensors if type(each) is PackedWeight]
+        attributes += [(each, "matrix") for each in self.tensors if isinstance(each, PackedWeight)]
         self.snapshot = Snapshot(entries, attributes)
 
         self.kind, self.own_names = type(root), settings_of(root)
         self.own_values = list(map(vars(root).get, self.own_names))
         configs = {id(each.config): each.config for each in modules if hasattr(vars(each).get("config"), "__dict__")}
         self.configs = list(map(vars, configs.values()))
-        self.config_copies = [
-            {name: copy.copy(value) if type(value) in (list, dict) else value for name, value in each.items()}
-            for each in self.configs
+        # These are edited in place: configs, and the lists and dicts in which PEFT notes an adapter's scale or merge.
+        self.mutable = self.configs + [
+            value for each in modules for name in settings_of(each) if type(value := vars(each)[name]) in (list, dict)
         ]
+        self.mutable_copies = list(map(_copy_of, self.mutable))
 
         # Only native code keeps addresses. The aliases stop an address from being reused while it is compared.
         self.addressed = [tensor for tensor in self.tensors if _has_address(tensor)]
@@ -99,7 +112,7 @@ class Guards:
                 and root._modules is self.children
                 and list(map(len, self.tables)) == self.table_sizes
                 and all(map(is_, map(root.__dict__.get, self.own_names), self.own_values))
-                and self.configs == self.config_copies
+                and self.mutable == self.mutable_copies
                 and list(map(Tensor.data_ptr, self.addressed)) == self.addresses
                 and list(map(Tensor.stride, self.addressed)) == self.strides
             )
@@ -129,7 +142,7 @@ class Guards:
         for name, part in self.parts.items():
             if (part._forward_pre_hooks or part._forward_hooks) and has_foreign_hook(part, own_hook):
                 return f"its {name} has a hook"
-        return "attentions are requested" if internals.captures_inner_outputs() else None
+        return next((f"{name.replace('_', ' ')} are requested" for name in internals.captured_inner_outputs()), None)
 
     def drops_out(self, root: nn.Module) -> bool:
         return (self.root_drops and root.training) or any(part.training for part in self.dropping_parts)

@@ -1,4 +1,4 @@
-"""Puts the fused forwards on a model's layers and the mask hook on its decoders, and takes them off again."""
+"""Puts the fused forwards on a model's layers and the mask hook on their owners, and takes them off again."""
 
 import contextlib
 from collections.abc import Iterator
@@ -7,22 +7,48 @@ from torch import nn
 
 from ..errors import Unsupported
 from ..models import describe, is_described
-from ..models.decoders import is_decoder
+from ..models.decoders import is_decoder, passes_masks_on
+from ..models.encoders import is_encoder, reads_padding
 from ..nn.bound import Bound
-from .decoder import use_implicit_mask
-from .guards import ENGINE_SLOT
+from ..spec import Layer
+from ..torch_internals import GLOBAL_HOOKS
+from .guards import ENGINE_SLOT, Guards
+from .guessing import may_be_layer
 from .layer import FusedForward, SharedByLayers, forward_slot, fused_forward
+from .mask_hook import use_implicit_mask
 
 
 def described_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     return ((name, module) for name, module in model.named_modules() if is_described(module))
 
 
+def guessed_description(layer: nn.Module, shared: SharedByLayers) -> Layer:
+    """Raises `Unsupported` with the reason why a layer that nobody described stays stock."""
+    if any(GLOBAL_HOOKS):  # The probes would run them.
+        raise Unsupported("a global module hook is registered")
+    return shared.verdicts.require(layer, Guards(layer, shared.known_code))[0]
+
+
+def _fusable_layers(module: nn.Module, shared: SharedByLayers, is_listed: bool = False) -> Iterator[nn.Module]:
+    """The described layers, and the members of a ModuleList for which a description can be guessed."""
+    if is_described(module) or fused_forward(module):
+        yield module
+        return
+    if is_listed and may_be_layer(module):
+        with contextlib.suppress(Unsupported):
+            guessed_description(module, shared)
+            yield module
+            return
+    for child in module.children():
+        yield from _fusable_layers(child, shared, isinstance(module, nn.ModuleList))
+
+
 def has_fused_decoder(model: nn.Module) -> bool:
     """Whether any layer would write to a KV cache, once fused."""
-    for _, layer in described_layers(model):
+    for layer in _fusable_layers(model, shared := SharedByLayers()):
         with contextlib.suppress(Unsupported):
-            if any(each.op.layer_idx is not None for each in describe(layer).attentions):
+            description = describe(layer) if is_described(layer) else guessed_description(layer, shared)
+            if any(each.op.layer_idx is not None for each in description.attentions):
                 return True
     return False
 
@@ -38,7 +64,7 @@ def _mark_bidirectional(layer: nn.Module) -> None:
 
 def fuse(model: nn.Module, kv_cache: str | None, keep_float32: bool) -> None:
     shared = SharedByLayers()
-    for _, layer in described_layers(model):
+    for layer in dict.fromkeys(_fusable_layers(model, shared)):
         slot, earlier = forward_slot(layer), fused_forward(layer)
         current = vars(layer).get(slot)
         if not (current is None or earlier or getattr(current, "__func__", None) is type(layer).forward):
@@ -48,13 +74,17 @@ def fuse(model: nn.Module, kv_cache: str | None, keep_float32: bool) -> None:
             forward.fallbacks = earlier.fallbacks
         vars(layer).update({slot: Bound(forward, layer), "_apply": Bound(forward.apply, layer)})
         _mark_bidirectional(layer)
-    for decoder in filter(is_decoder, model.modules()):
-        if use_implicit_mask not in decoder._forward_pre_hooks.values():
-            decoder.register_forward_pre_hook(use_implicit_mask, with_kwargs=True)
+    unskipped = {part for each in filter(reads_padding, model.modules()) for part in each.children()}
+    for module in model.modules():
+        wants_hook = (is_decoder(module) and passes_masks_on(module)) or (
+            is_encoder(module) and module not in unskipped
+        )
+        if wants_hook and use_implicit_mask not in module._forward_pre_hooks.values():
+            module.register_forward_pre_hook(use_implicit_mask, with_kwargs=True)
 
 
 def unfuse(model: nn.Module) -> None:
-    for _, layer in described_layers(model):
+    for layer in model.modules():
         if fused_forward(layer):
             del vars(layer)["_apply"], vars(layer)[slot := forward_slot(layer)]
             if slot == "_old_forward":

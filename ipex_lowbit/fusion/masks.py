@@ -1,6 +1,6 @@
 """Causal, sliding and padding masks that are never built as matrices.
 
-A decoder hands a 4-D mask to its layers as it is. So a hook gives it an empty one, which carries the padding, and the
+A model hands a 4-D mask to its layers as it is. So a hook gives it an empty one, which carries the padding, and the
 fused layers apply the rules themselves. A layer that falls back builds the real mask first.
 """
 
@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from .. import transformers_internals as internals
-from ..backends.step import SharedSegments
 
 
 class PaddingMask:
@@ -19,12 +18,18 @@ class PaddingMask:
 
     def __init__(self, mask: Tensor | None, batch: int) -> None:
         self.leading = self.hidden_end = [0] * batch  # For each row, its first real column and its last hidden one + 1.
+        self.first_hidden = [0] * batch
         self.visible = None if mask is None else mask.bool()
         if self.visible is not None and self.visible.shape[1]:
             on_host, columns = self.visible.cpu(), self.visible.shape[1]
             numbers = torch.arange(columns, device="cpu")
             self.leading = numbers.where(on_host, columns).amin(1).tolist()
+            self.first_hidden = numbers.where(~on_host, columns).amin(1).tolist()
             self.hidden_end = (numbers + 1).where(~on_host, 0).amax(1).tolist()
+
+    def visible_before(self, row: int, end: int, device: torch.device) -> Tensor | None:
+        """A segment's `visible`, for the columns of a row before `end`."""
+        return None if self.visible is None or self.first_hidden[row] >= end else self.visible[row, :end].to(device)
 
     def stored_visible(self, row: int, unstored: int, device: torch.device) -> Tensor | None:
         """A segment's `visible`, for a row whose first `unstored` columns are in no state."""
@@ -34,13 +39,22 @@ class PaddingMask:
 
 
 class ImplicitMask:
-    """The masks of one forward of a decoder."""
+    """The masks of one forward of a decoder or an encoder."""
 
-    def __init__(self, config: Any, windows: dict[nn.Module, int | None], mask: Tensor | None, batch: int) -> None:
-        self.config, self.windows, self.given = config, windows, mask
+    def __init__(
+        self,
+        config: Any,
+        windows: dict[nn.Module, int | None],
+        mask: Tensor | None,
+        batch: int,
+        causal: bool = True,
+        ends: list[int] | None = None,
+    ) -> None:
+        """With `ends`, the columns of each row from its end on are skipped. Without, its leading padding is."""
+        self.config, self.windows, self.given, self.causal, self.ends = config, windows, mask, causal, ends
         self.padding = PaddingMask(mask, batch)
         self.last_output: Tensor | None = None
-        self.segments: dict[Any, tuple[SharedSegments, list[int]]] = {}  # With each row's skipped padding.
+        self.segments: dict[Any, Any] = {}  # What one layer's call has worked out for those that follow.
         self._built: dict[tuple[bool, int], Any] = {}
 
     @functools.cached_property
@@ -62,8 +76,10 @@ class ImplicitMask:
         index = next(iter(cache_indices(layer)), list(self.windows).index(layer))
         sliding = self.windows[layer] is not None
         key = sliding, 0 if cache is None else int(cache.get_seq_length(index))
-        if key not in self._built:
+        if key not in self._built and self.causal:
             self._built[key] = internals.stock_mask(self.config, x, self.given, cache, index, sliding)
+        elif key not in self._built:
+            self._built[key] = internals.stock_bidirectional_mask(self.config, x, self.given, sliding)
         return self._built[key]
 
 

@@ -1,6 +1,7 @@
 """A whole language model, bound to the engine."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,17 +9,20 @@ from torch import Tensor, nn
 
 from .. import backends
 from .. import transformers_internals as internals
-from ..engine import Engine
+from ..engine import Engine, State
 from ..errors import Unsupported
 from ..kv.layer import KVLayer
-from ..models.decoders import LanguageModel, describe_language_model
+from ..kv.recurrent import RecurrentView
+from ..models.language_models import LanguageModel, describe_language_model
 from ..nn.weight import PackedWeight
-from ..spec import Norm, Stack
-from ..state import KVState, new_state
+from ..spec import Norm, ShortConv, Stack
+from ..spec.checks import check_adapters
+from ..spec.projections import base_of
+from ..state import RecurrentState, new_state
 from ..torch_internals import GLOBAL_HOOKS, hooks_registered, is_jit_tracing
-from .decoder import use_implicit_mask
 from .guards import ENGINE_SLOT, Guards, has_foreign_hook
 from .layer import FusedForward, fused_forward
+from .mask_hook import use_implicit_mask
 from .model_proof import prove_language_model
 from .plan import check_linear, mismatched_lengths
 from .stock_code import KnownCode
@@ -26,11 +30,13 @@ from .stock_code import KnownCode
 _REPLACEMENTS = PackedWeight.replacements
 
 
-def _rope_varies(rotary: nn.Module) -> bool:
+def _rope_varies(rotary: nn.Module | None) -> bool:
     """Whether the angles of a position depend on how long the text is."""
     kinds = getattr(rotary, "rope_type", None)
     names = kinds.values() if isinstance(kinds, dict) else [kinds]
-    return not all(name in ("default", "linear", "yarn", "llama3") for name in names)
+    return rotary is not None and not all(
+        name in ("default", "linear", "yarn", "llama3", "proportional") for name in names
+    )
 
 
 def _outer_parts(description: LanguageModel, model: nn.Module) -> dict[str, nn.Module]:
@@ -38,7 +44,9 @@ def _outer_parts(description: LanguageModel, model: nn.Module) -> dict[str, nn.M
     path, decoder = description.decoder_name.split("."), description.decoder
     names = [".".join(path[:end]) for end in range(1, len(path) + 1)]
     parts = {name: model.get_submodule(name) for name in names}
-    parts |= {f"{names[-1]}.{name}": part for name, part in decoder.named_children()} | {"lm_head": description.head}
+    parts |= {f"{names[-1]}.{name}": part for name, part in decoder.named_children()} | dict(
+        description.head.named_modules(prefix=description.head_name)
+    )
     return {name: part for name, part in parts.items() if part is not description.rotary or not _rope_varies(part)}
 
 
@@ -63,7 +71,11 @@ class ModelPlan:
         self.plans = [forward.plan(layer) for forward, (layer, _) in zip(forwards, description.layers, strict=True)]
         self._hooks_seen: int | None = None  # How many hooks had been registered when the model last had none.
         # The engine makes angles in advance, so an edit of RoPE's frequencies in place needs a new plan.
-        frequencies = description.rotary.buffers() if description.rotary in outer.values() else ()
+        frequencies = (
+            description.rotary.buffers()
+            if description.rotary is not None and description.rotary in outer.values()
+            else ()
+        )
         self._frequencies = [(each, each.clone()) for each in frequencies]
         if reason := self.guards.replaced_code(outer) or self.obstacle(model):
             raise Unsupported(reason)
@@ -73,7 +85,12 @@ class ModelPlan:
 
         types = description.rotary_types or [None] * len(self.plans)  # type: ignore[list-item]
         kinds = list(dict.fromkeys(types))
-        angles = _Angles(description.rotary, kinds, torch.empty(0, dtype=self.dtype, device=self.device))
+        like, positions = torch.empty(0, dtype=self.dtype, device=self.device), description.positions
+        angles = (
+            partial(_position_rows, positions)
+            if description.rotary is None
+            else _Angles(description.rotary, kinds, like)
+        )
         stack = Stack(
             [
                 plan.description.with_masking(True, window)
@@ -86,19 +103,35 @@ class ModelPlan:
             Norm.of(description.norm),
             description.head,
             description.logit_softcap,
+            description.logit_divisor,
+            positions is not None,
+            description.layer_inputs,
         )
         x, tables = prove_language_model(model, description, stack, angles)
         self.rotary_dims = [
             plan.rotary_dim(tuple(each[None] for each in tables[kind]), x)
             for plan, kind in zip(self.plans, stack.rotary_kinds, strict=True)
         ]
+        writers = max(number for number, plan in enumerate(self.plans) if plan.recurrents or plan.has_keys) + 1
+        front = backends.runner(replace(stack, layers=stack.layers[:writers])) if writers < len(self.plans) else None
         self.engine = Engine(
-            backends.runner(stack), angles, _rope_varies(description.rotary), self.guards.memory_in_place
+            backends.runner(stack),
+            angles,
+            _rope_varies(description.rotary),
+            self.guards.memory_in_place,
+            front,
+            None if positions is None else positions.num_embeddings,
+            description.read_as,
+        )
+        # With these biases, padding leaves a trace in a convolution's memory.
+        self.may_skip_padding = not any(
+            isinstance(op, ShortConv) and base_of(op.inputs[0]).bias is not None for op in stack.recurrents
         )
 
     def _check_parts(self) -> None:
         embedding = self.description.embedding
         check_linear(self.description.head)
+        check_adapters(self.description.head)
         if self.dtype not in (torch.float32, torch.float16, torch.bfloat16):
             raise Unsupported(f"its hidden states are {self.dtype}")
         if any(each.device != self.device for each in self.guards.tensors if each.ndim):
@@ -108,13 +141,23 @@ class ModelPlan:
         is_odd = is_packed and (weight.transposed or weight.matrix.scales or not hasattr(embedding, "matrix"))
         if is_odd or embedding.max_norm is not None or "weight" not in embedding._parameters:
             raise Unsupported("its embedding is no plain table")
-        if not self.plans:
-            raise Unsupported("it has no layers")
-        for number, plan in enumerate(self.plans):
-            if [(each.op.layer_idx, each.op.causal) for each in plan.attentions] != [(number, True)]:
+        if not any(plan.has_keys for plan in self.plans):
+            raise Unsupported("it has no attention layers")
+        lent = set[str | None]()
+        for number, (plan, (_, window)) in enumerate(zip(self.plans, self.description.layers, strict=True)):
+            if plan.guess:
+                raise Unsupported(f"the description of its layer {number} was guessed")
+            mixers: list[Any] = [*plan.recurrents, *(op for op in plan.own if op.causal)]
+            borrows = plan.sharing is not None and not plan.has_keys and plan.sharing.shared_as in lent
+            if (
+                len(mixers) != 1
+                or len(plan.cross) > (self.description.positions is not None)
+                or not (borrows or mixers[0].layer_idx == number)
+            ):
                 raise Unsupported(f"its layer {number} does not have one causal attention at that place in the cache")
-            if not plan.window_is_in_mask and plan.own[0].window != self.description.layers[number][1]:
+            if plan.own and not plan.window_is_in_mask and plan.own[0].window != window:
                 raise Unsupported(f"its layer {number} has another window than its mask")
+            lent.update(op.shared_as for op in plan.own)
 
     def obstacle(self, model: nn.Module) -> str | None:
         """Names what the engine would skip in the next step, given that the plan is current."""
@@ -138,27 +181,42 @@ class ModelPlan:
         return self.guards.unchanged(model) and all(torch.equal(*pair) for pair in self._frequencies)
 
     def cache_views(self, cache: Any, batch: int) -> list[KVLayer]:
-        """Takes over each layer of the cache."""
+        """Takes over each layer of the cache that holds keys."""
         views = [
-            plan.cache_views(cache, batch, self.dtype, self.device, codec, rotary_dim)[0]
+            view
             for plan, codec, rotary_dim in zip(self.plans, self.codecs, self.rotary_dims, strict=True)
+            for view in plan.cache_views(cache, batch, self.dtype, self.device, codec, rotary_dim)
         ]
-        for view in views:
+        for view in (each for each in views if not each.holds_image):
             if view.cumulative_length != views[0].cumulative_length:
                 raise mismatched_lengths(views[0].cumulative_length, view.cumulative_length)
             if view.unstored != views[0].unstored:
                 raise Unsupported("only some layers of the cache have stored its padding")
         return views
 
-    def new_states(self) -> list[KVState]:
-        states = []
-        for plan, codec, rotary_dim, op in zip(
-            self.plans, self.codecs, self.rotary_dims, self.engine.stack.attentions, strict=True
-        ):
+    def recurrent_views(self, cache: Any, keys: KVLayer) -> list[RecurrentView]:
+        """Borrows the states of the cache's other layers, which have seen the same tokens as `keys`."""
+        lengths = [state.length for state in keys.states]
+        views = [RecurrentView(cache, op, self.device, lengths) for op in self.engine.stack.recurrents]
+        for view in views:
+            if view.columns != keys.cumulative_length:
+                raise mismatched_lengths(keys.cumulative_length, view.columns)
+        return views
+
+    def new_states(self) -> list[State]:
+        stack = self.engine.stack
+        states: list[State] = [RecurrentState(op, self.device) for op in stack.recurrents]
+        parts = [each for each in zip(self.plans, self.codecs, self.rotary_dims, strict=True) if each[0].has_keys]
+        for (plan, codec, rotary_dim), op in zip(parts, stack.attentions, strict=True):
             outliers = plan.outliers(plan.attentions[0], rotary_dim) if codec.quantized else None
             outliers = None if outliers is None else outliers.to(self.device)
             states.append(new_state(codec, op.kv_heads, op.head_dim, self.device, outliers, op.window))
         return states
+
+
+def _position_rows(table: Any, positions: list[int]) -> tuple[tuple[Tensor, Tensor], ...]:
+    rows = table.weight.detach()[positions]
+    return ((rows, rows),)
 
 
 @dataclass

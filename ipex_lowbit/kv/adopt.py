@@ -10,7 +10,7 @@ from torch import Tensor
 from ..errors import Unsupported
 from ..introspection import is_patched
 from ..state.codecs import Codec
-from ..transformers_internals import Cache, DynamicLayer, DynamicSlidingWindowLayer
+from ..transformers_internals import Cache, DynamicLayer, DynamicSlidingWindowLayer, EncoderDecoderCache
 from .layer import Geometry, KVLayer
 
 STOCK_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
@@ -25,6 +25,13 @@ def _successor(stock: Any, codec: Codec | None) -> KVLayer:
     layer = KVLayer(codec, getattr(stock, "sliding_window", None))
     layer.record_past = getattr(stock, "record_past", False)
     return layer
+
+
+def half_of(cache: Any, is_cross: bool) -> Any:
+    """The cache that holds the keys of self attention, or those of cross attention."""
+    if type(cache) is not EncoderDecoderCache:
+        return cache
+    return cache.cross_attention_cache if is_cross else cache.self_attention_cache
 
 
 def replace_empty_layer(cache: Any, index: Any, codec: Codec | None) -> None:

@@ -7,17 +7,22 @@ import torch
 
 from ..state.codecs import CODECS, get_codec
 from ..transformers_internals import Cache, DynamicCache
-from .adopt import replace_empty_layer
+from .adopt import half_of, replace_empty_layer
 from .layer import KVLayer
 
 
 def cache_bytes(cache: Cache) -> int:
-    """The memory that a cache's keys and values take, for ours and for stock ones."""
-    return sum(
-        layer.nbytes if isinstance(layer, KVLayer) else layer.keys.nbytes + layer.values.nbytes
-        for layer in cache.layers
-        if getattr(layer, "is_initialized", False)
-    )
+    """The memory that a cache's keys, values and recurrent states take, for ours and for stock ones."""
+    halves = dict.fromkeys(half_of(cache, is_cross) for is_cross in (False, True))
+    return sum(_layer_bytes(layer) for half in halves for layer in half.layers)
+
+
+def _layer_bytes(layer: Any) -> int:
+    if isinstance(layer, KVLayer):
+        return layer.nbytes
+    tensors = [getattr(layer, name, None) for name in ("keys", "values")]
+    tensors += [each for name in ("conv_states", "recurrent_states") for each in getattr(layer, name, {}).values()]
+    return sum(each.nbytes for each in tensors if each is not None)
 
 
 class LowBitCache(DynamicCache):

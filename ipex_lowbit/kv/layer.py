@@ -226,13 +226,17 @@ class KVLayer(DynamicLayer):
 
         self.prepare((batch, heads, head_dim, key_states.device), key_states.dtype, find_outliers)
 
+    def in_view_with(self, tokens: int) -> tuple[Tensor, Tensor]:
+        """The keys and values in view, and those of `tokens` columns that are written but not yet committed."""
+        rows = self._gather(self.cumulative_length - self.in_view, self.cumulative_length + tokens)
+        return self._decode(rows, _KEYS), self._decode(rows, _VALUES)
+
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         self.lazy_initialization(key_states, value_states)
         self._write(key_states, value_states)
-        tokens, end = key_states.shape[2], self.cumulative_length
+        tokens = key_states.shape[2]
         has_gradients = torch.is_grad_enabled() and (key_states.requires_grad or value_states.requires_grad)
-        rows = self._gather(end - self.in_view, end if has_gradients else end + tokens)
-        keys, values = self._decode(rows, _KEYS), self._decode(rows, _VALUES)
+        keys, values = self.in_view_with(0 if has_gradients else tokens)
         if has_gradients:
             keys, values = torch.cat([keys, key_states], 2), torch.cat([values, value_states], 2)
         self.commit(tokens)

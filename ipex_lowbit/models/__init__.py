@@ -1,7 +1,56 @@
 """Descriptions of the architectures that run fused, and the means to add one."""
 
-from ..spec import MLP, Attention, Block, Branch, Layer, Norm, Sublayer
-from . import gemma, internvl, llama, mllama, phi, phi3, siglip  # noqa: F401 (importing registers them)
+from ..spec import (
+    MLP,
+    Attention,
+    Block,
+    Branch,
+    ClampedSwiGLU,
+    Dense,
+    Experts,
+    GatedDeltaNet,
+    Layer,
+    Norm,
+    Router,
+    ShortConv,
+    Sublayer,
+)
+from . import (  # noqa: F401 (importing registers them)
+    bert,
+    gemma,
+    gemma4,
+    gpt_oss,
+    granite,
+    internvl,
+    lfm2,
+    llama,
+    mixtral,
+    mllama,
+    phi,
+    phi3,
+    qwen3_5,
+    qwen_vl,
+    siglip,
+    vit,
+    whisper,
+)
 from .registry import describe, describes, is_described
 
-__all__ = ["MLP", "Attention", "Block", "Branch", "Layer", "Norm", "Sublayer", "describe", "describes", "is_described"]
+__all__ = [
+    "MLP",
+    "Attention",
+    "Block",
+    "Branch",
+    "ClampedSwiGLU",
+    "Dense",
+    "Experts",
+    "GatedDeltaNet",
+    "Layer",
+    "Norm",
+    "Router",
+    "ShortConv",
+    "Sublayer",
+    "describe",
+    "describes",
+    "is_described",
+]

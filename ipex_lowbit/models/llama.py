@@ -25,11 +25,11 @@ def qk_norms(attn: Any) -> dict[str, Norm | None]:
     return {"q_norm": Norm.if_any(attn.q_norm), "k_norm": Norm.if_any(attn.k_norm)}
 
 
-def gated_mlp(mlp: Any) -> MLP:
-    return MLP(up=mlp.up_proj, gate=mlp.gate_proj, down=mlp.down_proj, activation=mlp.act_fn)
+def gated_mlp(mlp: Any, **differences: Any) -> MLP:
+    return MLP(up=mlp.up_proj, gate=mlp.gate_proj, down=mlp.down_proj, activation=mlp.act_fn, **differences)
 
 
-@describes("LlamaDecoderLayer", "Qwen2DecoderLayer", package="transformers")
+@describes("LlamaDecoderLayer", "Qwen2DecoderLayer", "Qwen2_5_VLDecoderLayer", package="transformers")
 def llama(layer: Any, **differences: Any) -> Block:
     return Block(
         attention=Branch(Norm.of(layer.input_layernorm), self_attention(layer.self_attn, **differences)),
@@ -37,7 +37,7 @@ def llama(layer: Any, **differences: Any) -> Block:
     )
 
 
-@describes("Qwen3DecoderLayer", package="transformers")
+@describes("Qwen3DecoderLayer", "Qwen3VLTextDecoderLayer", package="transformers")
 def qwen3(layer: Any) -> Block:
     return llama(layer, **qk_norms(layer.self_attn))
 

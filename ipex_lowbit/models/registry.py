@@ -6,8 +6,10 @@ from typing import NamedTuple, TypeVar
 from torch import nn
 
 from ..errors import Unsupported
+from ..introspection import stock_class
 from ..spec import Layer
 from ..spec.checks import check_layer
+from ..spec.projections import is_lora
 
 Describer = Callable[..., Layer]
 Registered = TypeVar("Registered", bound=Describer)
@@ -39,7 +41,8 @@ def describes(*layers: type | str, package: str | None = None) -> Callable[[Regi
 def _entry(module: nn.Module) -> _Entry | None:
     kind = type(module)
     entries = _REGISTRY.get(kind, []) + _REGISTRY.get(kind.__name__, [])
-    return next((each for each in entries if each.package in (None, kind.__module__.partition(".")[0])), None)
+    home = f"{kind.__module__}."
+    return next((each for each in entries if each.package is None or home.startswith(f"{each.package}.")), None)
 
 
 def is_described(module: nn.Module) -> bool:
@@ -56,11 +59,15 @@ def describe(layer: nn.Module) -> Layer:
     if entry is None:
         raise Unsupported(f"{type(layer).__name__} has no description")
     for name, part in layer.named_children() if entry.package else ():
-        if part._modules and type(part).__module__ != type(layer).__module__:
+        if part._modules and stock_class(part).__module__ != type(layer).__module__ and not is_lora(part):
             raise Unsupported(f"its {name} is replaced by {type(part).__name__}")
+    return describe_with(entry.describer, layer)
+
+
+def describe_with(describer: Describer, layer: nn.Module) -> Layer:
     try:
-        description = entry.describer(layer)
+        description = describer(layer)
+        check_layer(description)
     except AttributeError as error:
         raise Unsupported(f"it differs from its description: {error}") from error
-    check_layer(description)
     return description

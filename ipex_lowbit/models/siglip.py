@@ -1,4 +1,4 @@
-"""Both towers of SigLIP and SigLIP2, and the copies of the vision tower in Idefics3 and SmolVLM."""
+"""Both towers of CLIP, SigLIP and SigLIP2, and the copies of SigLIP's vision tower in Idefics3 and SmolVLM."""
 
 from typing import Any
 
@@ -7,7 +7,8 @@ from .registry import describes
 
 
 @describes(
-    "SiglipEncoderLayer", "Siglip2EncoderLayer", "Idefics3EncoderLayer", "SmolVLMEncoderLayer", package="transformers"
+    *(f"{family}EncoderLayer" for family in ("CLIP", "Siglip", "Siglip2", "Idefics3", "SmolVLM")),
+    package="transformers",
 )
 def siglip(layer: Any) -> Block:
     attn, mlp = layer.self_attn, layer.mlp

@@ -63,11 +63,11 @@ def check_kv_cache(model: nn.Module, config: LowBitConfig) -> None:
 
 
 def float_stacks(model: nn.Module) -> dict[str, nn.Parameter]:
-    """Returns the float parameters that are stacks of experts' matrices, whether they could be packed or not."""
+    """Returns the float parameters that are stacks of matrices, as mixtures of experts hold them."""
     return {
         dotted(name, attribute): parameter
         for name, module in model.named_modules()
-        if "expert" in f"{name} {type(module).__name__}".lower() and not isinstance(module, ConvBase)
         for attribute, parameter in module.named_parameters(recurse=False)
-        if parameter.ndim == 3 and min(parameter.shape) > 1 and type(parameter) is not PackedWeight
+        if parameter.ndim == 3 and min(parameter.shape) > 1 and not isinstance(module, ConvBase)
+        if type(parameter) is not PackedWeight
     }

@@ -48,8 +48,7 @@ def _weight_owners(kind: type) -> set[str]:
         # T5's MLP checks once that the weight is a tensor, and then asks for its dtype.
         checked = {owner for owner, then in reads if then == "dtype" and "isinstance" in code.co_names}
         owners.update(owner for owner in values if owner not in checked or values.count(owner) > 1)
-    # Gemma 4 reads its token embedding only to recover the ids of `inputs_embeds`, which is rare enough to decode for.
-    return owners - {"embed_tokens"} if hasattr(kind, "get_per_layer_input_embeddings") else owners
+    return owners
 
 
 def weight_reads(model: nn.Module) -> dict[nn.Module, str]:

@@ -227,10 +227,8 @@ def test_sensitive_linears_stay_float_unless_forced(family, name, reason):
     assert explain(mixtures.packed(family, overrides={name: "sym_int8"})).formats[name] == "sym_int8"
 
 
-def test_both_embeddings_of_gemma_4_are_packed():
+def test_per_layer_embeddings_are_packed():
     model = mixtures.packed("gemma4_text")
-    assert explain(model).formats["model.embed_tokens"] == "sym_int8"
-    assert torch.equal(model(inputs_embeds=model.model.embed_tokens(IDS)).logits, logits(model))
     before = model.model.embed_tokens_per_layer.weight.clone()
     model.resize_token_embeddings(60, mean_resizing=False)
     assert explain(model).formats["model.embed_tokens_per_layer"] == "sym_int4"
@@ -252,10 +250,10 @@ def test_stacks_outside_the_interface_stay_float_with_a_warning():
         optimize_model(model, optimize_llm=False)
     assert "experts interface" in explain(model).left_float["model.layers.0.feed_forward.experts.down_proj"]
 
-    class DoubledExperts(type(experts())):
+    class Doubled(type(experts())):
         def forward(self, *inputs):
             return 2 * super().forward(*inputs)
 
     with pytest.warns(FallbackWarning, match="2 stacked expert tensors stay float"):
-        module = optimize_model(mixtures.stir(DoubledExperts(experts().config)))
-    assert explain(module).left_float["down_proj"] == "DoubledExperts has a forward of its own"
+        module = optimize_model(mixtures.stir(Doubled(experts().config)))
+    assert explain(module).left_float["down_proj"] == "Doubled has a forward of its own"

@@ -51,6 +51,8 @@ class _BatchRun:
     def __init__(self, model: Any, generation_config: Any, batching: Any, options: dict[str, Any]) -> None:
         self.model, self.current, self.tokenizer = model, CurrentPlan(model, False), options.get("tokenizer")
         plan = self.plan = self.current.plan
+        if model.config.is_encoder_decoder:
+            raise ValueError(f"generate_batch only continues texts, and {type(model).__name__} has an encoder.")
         asked = options.get("max_length") or getattr(generation_config, "max_length", None)
         self.config, unknown = internals.settled_config(model, generation_config, options)
         # transformers' own method ignores every option that it does not know, and `generate` hands on these.

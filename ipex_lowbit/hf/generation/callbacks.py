@@ -1,10 +1,12 @@
 """transformers' logits processors and stopping criteria, in the engine's terms. Any that is not known is called."""
 
 import inspect
+import sys
 from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from ...engine import Sampler, TokenHistory
@@ -31,11 +33,16 @@ def runs_foreign_code(processors: Iterable[Any], criteria: Iterable[Any], stream
     return any(not _is_stock(each) or _is_stock(each, *_CALLS_BACK) for each in (*processors, *criteria))
 
 
-def _min_length(processor: Any) -> int | None:
+def _ban(processor: Any) -> tuple[range, Tensor] | None:
+    """If the processor only bans some tokens, the lengths of the text at which it does, and those tokens."""
     if _is_stock(processor, "MinLengthLogitsProcessor"):
-        return processor.min_length
+        return range(processor.min_length), processor.eos_token_id
     if _is_stock(processor, "MinNewTokensLengthLogitsProcessor"):
-        return processor.prompt_length_to_skip + processor.min_new_tokens
+        return range(processor.prompt_length_to_skip + processor.min_new_tokens), processor.eos_token_id
+    if _is_stock(processor, "SuppressTokensLogitsProcessor"):
+        return range(sys.maxsize), processor.suppress_tokens
+    if _is_stock(processor, "SuppressTokensAtBeginLogitsProcessor"):
+        return range(processor.begin_index, processor.begin_index + 1), processor.begin_suppress_tokens
     return None
 
 
@@ -46,11 +53,9 @@ def _takes_more(processor: Any) -> bool:
 def sampler_of(processors: Iterable[Any], draws: bool, vocabulary: int, on_host: bool, shows_scores: bool) -> Sampler:
     """With `shows_scores`, the logits stay as they are and `Sampler.scores` gives what the stock list would."""
     sampler, rest = Sampler(draws=draws), list(processors)
-    while rest and not shows_scores and (length := _min_length(rest[0])) is not None:
-        ends = [each for each in rest[0].eos_token_id.flatten().tolist() if 0 <= each < vocabulary]
-        if sampler.min_length and ends != sampler.banned:
-            break
-        sampler.banned, sampler.min_length = ends, max(sampler.min_length, length)
+    while rest and not shows_scores and (ban := _ban(rest[0])) is not None:
+        tokens = [int(each) for each in ban[1].flatten().tolist() if 0 <= each < vocabulary]
+        sampler.bans = [*sampler.bans, (ban[0], tokens)]
         del rest[0]
     for place, each in enumerate(rest) if draws and on_host and not shows_scores else ():
         if _is_stock(each, "TopKLogitsWarper") and all(

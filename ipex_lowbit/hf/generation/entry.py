@@ -14,6 +14,7 @@ from .logits import LogitsSource
 from .loops import lookup_loop, sample_loop
 
 _OWN_ARGUMENTS = {"attention_mask", "position_ids", "cache", "use_cache", "logits_to_keep"}
+_ENCODER_DECODER_ARGUMENTS = {"encoder_outputs", "decoder_attention_mask", "decoder_position_ids"}
 _LOOP_ARGUMENTS = ("synced_gpus", "streamer", "inputs_tensor", "assistant_model", "assistant_tokenizer", "tokenizer")
 _PLACE_OF_CUSTOM_GENERATE = 10  # Among the arguments of transformers' `generate`.
 
@@ -50,8 +51,8 @@ def _check_call(config: Any, mode: Any, ids: Tensor, options: dict[str, Any], ar
         raise Unsupported("there is no cache")
     if ids.ndim != 2 or not len(ids) or ids.dtype not in (torch.int64, torch.int32):
         raise Unsupported("the prompt is not a batch of token ids")
-    for name in arguments.keys() - _OWN_ARGUMENTS - internals.PROMPT_ARGUMENTS:
-        if arguments[name] is not None:
+    for name in arguments.keys() - _OWN_ARGUMENTS - _ENCODER_DECODER_ARGUMENTS - internals.PROMPT_ARGUMENTS:
+        if arguments[name] is not None and arguments[name] is not False:
             raise Unsupported(f"it is given {name}")
 
 
@@ -74,6 +75,8 @@ def decode(
         source = LogitsSource(model, input_ids, generation_config, arguments, is_foreign)
         if drafts and not source.engine_takes_prompt:
             raise Unsupported("prompt lookup is given more than token ids")
+        if drafts and source.current.plan.engine.stack.recurrents:
+            raise Unsupported("prompt lookup must take tokens back out of recurrent states")
     except Unsupported as why:
         slot.loop, slot.reason = "transformers", str(why)
     else:

@@ -15,14 +15,28 @@ from ...errors import Unsupported, WeightsMoved
 from ...fusion.masks import PaddingMask
 from ...fusion.model import CurrentPlan, ModelPlan, engine_slot
 from ...kv.layer import KVLayer
+from ...kv.recurrent import RecurrentView
 
 _COLUMNS_AT_ONCE = 1056  # A prompt goes in chunks of this many, which bounds its scratch memory.
 
 
 def _is_given(name: str, value: Any) -> bool:
-    if name == "token_type_ids" and isinstance(value, Tensor):
+    if name.endswith("token_type_ids") and isinstance(value, Tensor):
         return bool(value.any())
     return value is not None and not (isinstance(value, dict) and not value)
+
+
+def _one_axis(positions: Any) -> tuple[Any, bool]:
+    """Qwen's vision models give a token a position on each of three axes, which differ only within images.
+
+    Returns one of them, and whether it stands for all.
+    """
+    if not isinstance(positions, Tensor) or positions.ndim != 3 or not positions.numel():
+        return positions, True
+    agree = (positions[-3:] == positions[-1]).all(0)
+    if not agree[:, -1].all():
+        raise Unsupported("the prompt ends inside an image")
+    return positions[-1], bool(agree.all())
 
 
 class LogitsSource:
@@ -35,7 +49,15 @@ class LogitsSource:
         self.model, self.config, self.arguments, self.runs_foreign_code = model, config, arguments, runs_foreign_code
         self.history, self.current = TokenHistory(ids), CurrentPlan(model, runs_foreign_code)
         self.vocabulary = self.current.plan.description.head.out_features
-        mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
+        self.has_encoder = model.config.is_encoder_decoder
+        mask, positions = (
+            arguments.get("decoder_" * self.has_encoder + name) for name in ("attention_mask", "position_ids")
+        )
+        if self.has_encoder and (type(self.cache) is not internals.EncoderDecoderCache or self.cache.get_seq_length()):
+            raise Unsupported("its decoder is not given an empty cache with two halves")
+        if self.has_encoder and positions is None:
+            positions = torch.arange(ids.shape[1])[None]
+        positions, is_text = _one_axis(positions)
         if not isinstance(positions, Tensor) or positions.ndim != 2 or len(positions) not in (1, len(ids)):
             raise Unsupported("the positions are not one number for each token")
         if positions.is_floating_point() or (mask is not None and (mask.ndim != 2 or len(mask) != len(ids))):
@@ -53,12 +75,18 @@ class LogitsSource:
         self._batch: DecodeBatch | None = None
         self._running: list[bool] | None = None
         self._cache_may_change = runs_foreign_code and internals.is_callers_cache(self.cache)
+        self._recurrent_views: list[RecurrentView] = []
+        if self._cache_may_change and self.current.plan.engine.stack.recurrents:
+            raise Unsupported("the caller's code may look at the recurrent states between the steps")
         self._bind(self.current.plan)
         past = self.views[0].cumulative_length
         # As in stock, ids that the mask covers one for one start with those in the cache.
         self.prompt_tokens = ids.shape[1] - (past if self.mask_length == ids.shape[1] else 0)
         self.engine_takes_prompt = (
-            0 < self.prompt_tokens <= positions.shape[1]
+            is_text
+            and not self.has_encoder
+            and 0 < self.prompt_tokens <= positions.shape[1]
+            and (self.current.plan.may_skip_padding or not any(self.padding.leading))
             and (mask is None or self.mask_length == past + self.prompt_tokens)
             and (mask is None or max(self.padding.leading) < self.mask_length)
             and not any(_is_given(name, arguments.get(name)) for name in internals.PROMPT_ARGUMENTS)
@@ -72,9 +100,17 @@ class LogitsSource:
     def _bind(self, plan: ModelPlan) -> None:
         """Makes a sequence of the states that the cache has for each row."""
         self.close()
-        self.views: list[KVLayer] = plan.cache_views(self.cache, self.history.batch)
+        views = plan.cache_views(self.cache, self.history.batch)
+        self.views: list[KVLayer] = [view for view in views if not view.holds_image]
+        sources = {state for view in views if view.holds_image for state in view.states}
+        self._recurrent_views = plan.recurrent_views(self.cache, self.views[0])
+        holders: list[Any] = [*views, *self._recurrent_views]
         self.sequences = [
-            Sequence((view.states[row] for view in self.views), self.padding.stored_visible(row, unstored, plan.device))
+            Sequence(
+                (each.states[row] for each in holders),
+                self.padding.stored_visible(row, unstored, plan.device),
+                sources=sources,
+            )
             for row, unstored in enumerate(self.views[0].unstored)
         ]
         self._plan, self._needs_positions = plan, True
@@ -84,6 +120,10 @@ class LogitsSource:
         if any(self._steps_sat_out):
             for view in self.views:
                 view.skip_columns(self._steps_sat_out)
+        while self._recurrent_views:
+            recurrent_view = self._recurrent_views.pop()
+            if columns := self.views[0].cumulative_length - recurrent_view.columns:
+                recurrent_view.give_back(columns, self.views[0].dtype)
         self._plan, self._batch, self._steps_sat_out = None, None, [0] * len(self._steps_sat_out)
 
     def _restarts(self, plan: ModelPlan, length: int) -> bool:
@@ -108,9 +148,12 @@ class LogitsSource:
         ]
         columns, furthest, left = len(ids[0]), max(map(max, positions)), len(ids[0])
         size = max(min(self.config.prefill_chunk_size or _COLUMNS_AT_ONCE, _COLUMNS_AT_ONCE), len(drafts) + 1)
+        # Layers that write no state need only the tokens whose logits are wanted, so those get a chunk of their own.
+        last = len(drafts) + 1 if self.current.plan.engine.front else 0
         try:
             while left:
-                count = (left - 1) % size + 1  # The first chunk is the short one, so that short rows stay in one piece.
+                # The first chunk is the short one, so that short rows stay in one piece.
+                count = (left - last - 1) % size + 1 if left > last else left
                 part = slice(columns - left, columns - left + count)
                 wanted = len(drafts) + 1 if count == left else 0
                 logits = self._feed_columns(
@@ -208,7 +251,7 @@ class LogitsSource:
         ids = self.history.tensor()
         ids = torch.cat([ids, ids.new_tensor([drafts])], 1) if drafts else ids
         arguments = internals.extended_arguments(self.model, self.arguments, ids.shape[1] - self.history.prompt_length)
-        arguments["logits_to_keep"] = 1 + len(drafts)
+        arguments |= {} if self.has_encoder else {"logits_to_keep": 1 + len(drafts)}
         inputs = self.model.prepare_inputs_for_generation(ids, next_sequence_length=tokens, **arguments)
         return self._take(self.model(**inputs, return_dict=True), 1 + len(drafts))
 

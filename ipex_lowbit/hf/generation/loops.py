@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.generation import GenerateDecoderOnlyOutput
+from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
 from ... import transformers_internals as internals
 from ...engine import Sampler
@@ -34,9 +34,8 @@ class _Output:
         sequences = self.source.history.tensor()
         if not self.is_dict:
             return sequences
-        return GenerateDecoderOnlyOutput(
-            sequences=sequences, scores=self.scores, logits=self.logits, cache=self.source.cache
-        )
+        kind = GenerateEncoderDecoderOutput if self.source.has_encoder else GenerateDecoderOnlyOutput
+        return kind(sequences=sequences, scores=self.scores, logits=self.logits, cache=self.source.cache)
 
 
 def sample_loop(source: LogitsSource, processors: Any, criteria: Any, streamer: Any) -> Any:
