@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 import torch
 from fused import require_engine
-from peer import llama_bench, smollm2
+from peer import llama_bench, model_name
 from transformers import AutoTokenizer
 
 from ipex_lowbit import AutoModelForCausalLM, optimize_model
@@ -32,7 +32,7 @@ LOADED: dict[str, Any] = {}
 
 def load(size: str) -> Any:
     if size not in LOADED:
-        LOADED[size] = AutoModelForCausalLM.from_pretrained(smollm2(size), load_in_low_bit="sym_int4")
+        LOADED[size] = AutoModelForCausalLM.from_pretrained(model_name(size), load_in_low_bit="sym_int4")
         decode_rate(LOADED[size], 4)
     return LOADED[size]
 
@@ -80,7 +80,7 @@ def prefill_megabytes(model: Any, tokens: int) -> float:
 def memory(args: argparse.Namespace) -> Rows:
     def added(tokens: int) -> float:
         with Worker(
-            smollm2("135M"), torch.get_num_threads(), load_in_low_bit="sym_int4", kv_cache="sym_int8"
+            model_name("135M"), torch.get_num_threads(), load_in_low_bit="sym_int4", kv_cache="sym_int8"
         ) as worker:
             worker.warm_up()
             worker.measure(require_engine)
@@ -113,7 +113,7 @@ def threads(args: argparse.Namespace) -> Rows:
 
 def lookahead(args: argparse.Namespace) -> Rows:
     chat = [{"role": "user", "content": f"Rewrite this passage word for word, but change 1841 to 1851.\n\n{PASSAGE}"}]
-    inputs = AutoTokenizer.from_pretrained(smollm2("1.7B")).apply_chat_template(
+    inputs = AutoTokenizer.from_pretrained(model_name("1.7B")).apply_chat_template(
         chat, add_generation_prompt=True, return_tensors="pt"
     )
     answers: list[list[int]] = []
@@ -140,8 +140,8 @@ def loading(args: argparse.Namespace) -> Rows:
     with tempfile.TemporaryDirectory() as folder:
         load("1.7B").save_low_bit(folder)
         ways: dict[str, dict[str, Any]] = {
-            "quantizing to sym_int4": {"name": smollm2("1.7B"), "load_in_low_bit": "sym_int4"},
-            "stock float32": {"name": smollm2("1.7B"), "dtype": torch.float32},
+            "quantizing to sym_int4": {"name": model_name("1.7B"), "load_in_low_bit": "sym_int4"},
+            "stock float32": {"name": model_name("1.7B"), "dtype": torch.float32},
             "reloading sym_int4": {"name": folder},
         }
         yield from ratios(

@@ -7,8 +7,8 @@ from pathlib import Path
 GGUF_TYPES = {"sym_int4": "q4_0", "sym_int8": "q8_0"}
 
 
-def smollm2(size: str) -> str:
-    return f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+def model_name(size: str) -> str:
+    return "ibm-granite/granite-3.1-1b-a400m-instruct" if size == "moe" else f"HuggingFaceTB/SmolLM2-{size}-Instruct"
 
 
 def llama_bench(folder: Path, size: str, low_bit: str, threads: int, *arguments: object) -> float:

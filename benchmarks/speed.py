@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from fused import require_engine
-from peer import GGUF_TYPES, llama_bench, smollm2
+from peer import GGUF_TYPES, llama_bench, model_name
 
 from ipex_lowbit.measure.speed import Limits, Worker, decode_rate, median_ratio, prefill_rate, take_turns
 from ipex_lowbit.measure.table import table
@@ -23,7 +23,7 @@ def measure(size: str, args: argparse.Namespace, limits: Limits) -> Iterator[dic
         options["stock float32"] = {"dtype": torch.float32}
     with ExitStack() as stack:
         workers = {
-            name: stack.enter_context(Worker(smollm2(size), args.threads, **each)) for name, each in options.items()
+            name: stack.enter_context(Worker(model_name(size), args.threads, **each)) for name, each in options.items()
         }
         prefill: dict[str, Callable[[], float]] = {"limit": limits.multiply_adds_per_second}
         decode: dict[str, Callable[[], float]] = {"limit": limits.bytes_per_second}
@@ -56,7 +56,8 @@ def measure(size: str, args: argparse.Namespace, limits: Limits) -> Iterator[dic
                 ("prefill", load.layer_weights, "multiply-add peak"),
                 ("decode", load.weight_bytes, "bandwidth"),
             ):
-                row[f"of {limit}"] = f"{work * median_ratio(rates[phase][name], rates[phase]['limit']):.0%}"
+                if size != "moe":  # A token of a mixture uses only some of the weights.
+                    row[f"of {limit}"] = f"{work * median_ratio(rates[phase][name], rates[phase]['limit']):.0%}"
             row |= {
                 "weights MB": load.weight_bytes / 1e6,
                 "load s": load.seconds,
