@@ -83,7 +83,8 @@ struct Adapter;
 struct Linear {
   Format format;
   i64 rows, cols;
-  Array weight;  // The dtype counts for kDense only.
+  Array weight;    // The dtype counts for kDense only.
+  i64 transposed;  // A kDense weight is [cols][rows]. Not for an adapter or an embedding.
   Array bias;
   const float* input_scale;   // kW8A8: multiplies each input channel before rounding.
   const float* static_scale;  // kW8A8: the activations' step, or 0 for one step per token.

@@ -80,6 +80,7 @@ class Checks {
   void check_matrix(const Linear& matrix) {
     require(within(matrix.format, kDense, kW8A8), kBadFormat);
     require(is_size(matrix.rows) && is_size(matrix.cols) && fits(matrix.rows, matrix.cols), kBadSize);
+    require(within(matrix.transposed, 0, matrix.format == kDense), kBadFlag);
     check_floats(matrix.weight, true);
     check_floats(matrix.bias, false);
   }
@@ -100,12 +101,14 @@ class Checks {
     check_matrix(a);
     check_matrix(b);
     require(a.format == kDense && b.format == kDense && !a.bias.data, kBadFormat);
+    require(!a.transposed && !b.transposed, kBadFlag);
     require(a.cols == cols && a.rows == b.cols && b.rows == rows, kBadSize);
   }
 
   void check_lookup(const Linear& table, const float* codebook, const i64* ids, i64 count) {
     check_matrix(table);
     require(table.format != kW8A8, kBadFormat);
+    require(!table.transposed, kBadFlag);
     require(within(count, 0, kMaxSize) && fits(count, table.cols), kBadSize);
     const bool integer_codes = within(table.format, kSymInt4, kFp6);
     require(codebook || !integer_codes, kNullPointer);

@@ -17,7 +17,7 @@ namespace {
 constexpr LayoutEntry kLayout[] = {
     LB_SIZE(Array), LB_FIELD(Array, data), LB_FIELD(Array, dtype),
     LB_SIZE(Linear), LB_FIELD(Linear, format), LB_FIELD(Linear, rows), LB_FIELD(Linear, cols),
-        LB_FIELD(Linear, weight), LB_FIELD(Linear, bias), LB_FIELD(Linear, input_scale),
+        LB_FIELD(Linear, weight), LB_FIELD(Linear, transposed), LB_FIELD(Linear, bias), LB_FIELD(Linear, input_scale),
         LB_FIELD(Linear, static_scale), LB_FIELD(Linear, adapters), LB_FIELD(Linear, adapter_count),
     LB_SIZE(Adapter), LB_FIELD(Adapter, a), LB_FIELD(Adapter, b), LB_FIELD(Adapter, scale),
     LB_SIZE(Norm), LB_FIELD(Norm, kind), LB_FIELD(Norm, weight), LB_FIELD(Norm, bias), LB_FIELD(Norm, eps),

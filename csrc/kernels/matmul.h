@@ -200,7 +200,25 @@ LB_NOINLINE void dense_tile(const Linear& linear, i64 first_row, const float* x,
   }
 }
 
+// A transposed one has a row in each lane, as a packed matrix does.
+LB_NOINLINE void multiply_transposed(const Linear& linear, i64 first_row, const Input& input, i64 tokens,
+                                     float* out) {
+  for (i64 at = 0; at < tokens * kStrip; at += kLanes) store(out + at, zeros());
+  for (i64 k = 0; k < linear.cols; ++k) {
+    const Array column = advance(linear.weight, k * linear.rows);
+    prefetch_far(column.data, (8 * linear.rows + first_row) * size_of(column.dtype));
+    const F low = load(column, first_row, linear.rows), high = load(column, first_row + kLanes, linear.rows);
+    for (i64 t = 0; t < tokens; ++t) {
+      float* sums = out + t * kStrip;
+      const F x = splat(input.row(t)[k]);
+      store(sums, fma(low, x, load(sums)));
+      store(sums + kLanes, fma(high, x, load(sums + kLanes)));
+    }
+  }
+}
+
 inline void multiply_dense(const Linear& linear, i64 first_row, const Input& input, i64 tokens, float* out) {
+  if (linear.transposed) return multiply_transposed(linear, first_row, input, tokens, out);
   for (i64 token = 0; token < tokens; token += kTileTokens) {
     with_count<kTileTokens>(tokens - token, [&](auto count) {
       constexpr int kTokens = decltype(count)::value;

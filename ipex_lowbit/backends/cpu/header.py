@@ -79,8 +79,8 @@ _INT, _POINTER = c_int64, c_void_p
 # fmt: off
 Array = _structure("Array", data=_POINTER, dtype=_INT)
 Linear = _structure(
-    "Linear", format=_INT, rows=_INT, cols=_INT, weight=Array, bias=Array, input_scale=_POINTER, static_scale=_POINTER,
-    adapters=_POINTER, adapter_count=_INT,
+    "Linear", format=_INT, rows=_INT, cols=_INT, weight=Array, transposed=_INT, bias=Array, input_scale=_POINTER,
+    static_scale=_POINTER, adapters=_POINTER, adapter_count=_INT,
 )
 Adapter = _structure("Adapter", a=Linear, b=Linear, scale=c_double)
 Norm = _structure("Norm", kind=_INT, weight=Array, bias=Array, eps=c_double, offset=c_double)

@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import Tensor
 
-from ...errors import Unsupported
 from ...spec import MLP, Attention, ClampedSwiGLU, Experts, GatedDeltaNet, Norm, Recurrent, ShortConv, Stack, Sublayer
 from . import header, structs
 from .abi import array
@@ -79,13 +78,11 @@ class _StackBuilder:
 
     def experts(self, op: Experts) -> header.Experts:
         router, count = op.router, len(op.down)
-        if op.transposed and not (hasattr(op.up, "matrix") and hasattr(op.down, "matrix")):
-            raise Unsupported("its experts are transposed floats, which the native core reads only when packed")
         first = header.Mlp(
             gate_kind=header.GATE_NUMBERS[op.gate],
             activation=header.ACTIVATION_NUMBERS[op.activation_name],
-            up=self.keep(structs.first_expert(op.up, op.up_bias, count, op.shape_of(op.up))),
-            down=self.keep(structs.first_expert(op.down, op.down_bias, count, op.shape_of(op.down))),
+            up=self.keep(structs.first_expert(op.up, op.up_bias, count, op.shape_of(op.up), op.transposed)),
+            down=self.keep(structs.first_expert(op.down, op.down_bias, count, op.shape_of(op.down), op.transposed)),
         )
         if isinstance(op.activation, ClampedSwiGLU):
             first.limit, first.sharpness = op.activation

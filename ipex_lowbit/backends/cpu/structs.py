@@ -66,15 +66,17 @@ def projection(module: Any) -> header.Linear:
     return made
 
 
-def first_expert(stack: Tensor, biases: Tensor | None, count: int, shape: tuple[int, int]) -> header.Linear:
+def first_expert(
+    stack: Tensor, biases: Tensor | None, count: int, shape: tuple[int, int], transposed: bool
+) -> header.Linear:
     """The first of a stack of `count` matrices of that shape, behind which the core finds the others."""
     rows, cols = shape
     if hasattr(stack, "matrix"):
         matrix = stack.matrix
         made = packed_matrix(matrix.format, matrix.packed(), (count * -(-rows // PANEL) * PANEL, cols))
     else:
-        made = header.Linear(format=header.DENSE, cols=cols, owners=[])
-        made.weight = array(stack, made.owners, (count, rows, cols))
+        made = header.Linear(format=header.DENSE, cols=cols, transposed=bool(transposed), owners=[])
+        made.weight = array(stack, made.owners, (count, cols, rows) if transposed else (count, rows, cols))
     made.rows, made.bias = rows, array(biases, made.owners, (count, rows))
     return made
 
