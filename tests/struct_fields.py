@@ -12,25 +12,32 @@ def _places(value, prefix=""):
         if isinstance(field, ctypes.Structure):
             yield from _places(field, f"{prefix}{name}.")
         elif isinstance(field, ctypes.Array):
-            for letter, each in zip("qkv", field, strict=True):
+            for letter, each in zip("qkv" if name == "qkv" else "abcd", field, strict=True):
                 yield from _places(each, f"{prefix}{letter}.")
         else:
             yield prefix + name, (value, name)
 
 
 def places(*structs):
-    """Behind a stack lie its first two sublayers and their ops, and behind a step its first sequence's parts."""
+    """Behind a stack lie its first sublayers and an op of each kind, and behind a step its first sequence's parts."""
     found = {}
     for each in structs:
         parts = {"": each}
         if hasattr(each, "sublayers"):
-            first, second = each.sublayers[0], each.sublayers[1]
-            parts |= {"first.": first, "second.": second, "attention.": first.attention[0], "mlp.": second.mlp[0]}
+            sublayers = each.sublayers[: each.sublayer_count]
+            parts |= dict(zip(("first.", "second.", "third.", "fourth."), sublayers, strict=False))
+            parts |= {
+                f"{op}.": getattr(one, op)[0] for one in sublayers for op in header.OP_NUMBERS if getattr(one, op)
+            }
+            if "mlp." in parts and (adapters := parts["mlp."].down.adapters):
+                parts["adapter."] = header.Adapter.from_address(adapters)
             parts |= {f"{name}.": getattr(each, name)[0] for name in ("embedding", "head") if getattr(each, name)}
         if hasattr(each, "sequences"):
             parts["sequence."] = sequence = each.sequences[0]
             parts |= {"state.": header.KVState.from_address(sequence.states)} if sequence.states else {}
             parts |= {"rotary.": header.Rotary.from_address(sequence.rotaries)} if sequence.rotaries else {}
+            if sequence.recurrent_states:
+                parts["memory."] = header.RecurrentState.from_address(sequence.recurrent_states)
         for prefix, part in parts.items():
             found.update(_places(part, prefix))
     return found
@@ -38,7 +45,7 @@ def places(*structs):
 
 class Values(dict):
     def __missing__(self, name):
-        assert name.startswith(("state.", "rotary.")), name
+        assert name.partition(".")[0] in ("state", "rotary", "adapter", *header.OP_NUMBERS), name
         return None
 
 

@@ -14,7 +14,7 @@ from torch import nn
 from ipex_lowbit import optimize_model
 from ipex_lowbit.backends import cpu
 from ipex_lowbit.backends.cpu import abi, header, library, structs
-from ipex_lowbit.backends.cpu.self_test import cases, layers, samples
+from ipex_lowbit.backends.cpu.self_test import cases, layers, parts, samples
 from ipex_lowbit.formats import FORMATS
 from ipex_lowbit.formats.matrix import Operand
 from ipex_lowbit.spec import Norm, Stack
@@ -27,8 +27,11 @@ class Calls:
 
     def __init__(self, whole_model=False, **case):
         case, random = cases.Case("", calls=(3,), width=40, **case), samples.Samples()
-        self.states, layer = layers.empty_states(case, random), cases.layer_of(case, random)
-        step, stack = layers.step_of(cases.inputs_of(case, random), slice(0, 3), self.states), Stack([layer])
+        self.states, layer = layers.empty_states(case, random), parts.layer_of(case, random)
+        step = layers.step_of(
+            parts.inputs_of(case, random), slice(0, 3), self.states, layers.empty_memories(case, layer)
+        )
+        stack = Stack([layer])
         if whole_model:
             table = SimpleNamespace(weight=torch.randn(9, 40), num_embeddings=9)
             stack = Stack([layer], (), table, final_norm=Norm("rms", None), head=nn.Linear(40, 40))
@@ -155,10 +158,17 @@ def test_every_enumeration_of_a_step():
         "weight format": (14, [name for name in names if name.endswith(".format") and name != "state.format"]),
         "cache format": (6, ["state.format"]),
         "norm": (3, [name for name in names if name.endswith(".kind")]),
-        "activation": (3, ["mlp.activation"]),
-        "gate": (3, ["mlp.gate_kind"]),
-        "op": (2, ["first.op", "second.op"]),
-        "flag": (2, [name for name in names if re.search("cross|causal|spans|is_gate|shares|ends_layer", name)]),
+        "activation": (6, ["mlp.activation"]),
+        "gate": (4, ["mlp.gate_kind"]),
+        "op": (5, ["first.op", "second.op"]),
+        "flag": (
+            2,
+            [
+                name
+                for name in names
+                if re.search("cross|causal|spans|is_gate|gated|shares|ends_l|borrows|joins|takes|transp", name)
+            ],
+        ),
     }
     for reason, (first_unknown, fields) in kinds.items():
         assert fields
@@ -167,7 +177,80 @@ def test_every_enumeration_of_a_step():
                 calls.assert_refused("step", reason, **{field: value})
     calls.assert_refused("step", "dtype", **{"input.dtype": header.MASK_DTYPES[torch.bool]})
     calls.assert_refused("step", "flag", **{"first.shares_input": 1})
-    calls.assert_refused("step", "flag", **{"second.ends_layer": 0})
+    for changes in ({"second.ends_layer": 0}, {"second.joins_next": 1}, {"attention.rope": 3}, {"attention.angles": 3}):
+        calls.assert_refused("step", "flag", **changes)
+    calls.assert_refused("step", "flag", adds_positions=1)
+
+
+def sizes_of(prefix, *names):
+    return [{f"{prefix}.{name}": size} for name in names for size in (0, -1, 99999, *HUGE)]
+
+
+MEMORY = [*sizes_of("memory", "floats", "keep"), {"memory.slots": 1}, {"memory.origin": 1}]
+# For each case, the changes that are refused for each reason.
+REFUSED_OPS = {
+    "experts": (
+        {"experts": "sigmoid", "joins": True},
+        {
+            "size": [
+                *sizes_of("experts", "count", "top_k", "router.rows", "first.up.rows", "first.down.cols"),
+                *({"experts.top_k": 6}, {"mlp.layer_input_column": 1}, {"layer_input_width": 39}),
+            ],
+            "null": [{"third.experts": None}, {"experts.first.up.weight.data": None}, {"layer_inputs.data": None}],
+            "flag": [{"experts.scoring": 2}, {"experts.renormalizes": 2}, {"mlp.gate_kind": 1}],
+            "gate": [{"experts.first.gate_kind": 1}, {"mlp.limit": 1}],
+            "dtype": [{"experts.choice_bias.dtype": 3}, {"experts.expert_scales.dtype": 3}],
+        },
+    ),
+    "delta net": (
+        {"mixer": "delta net", "cache": None},
+        {
+            "size": [
+                *sizes_of("delta_net", "key_heads", "value_heads", "key_dim", "value_dim", "input_count", "conv.taps"),
+                *({"delta_net.state": 1}, {"delta_net.key_heads": 3}, {"delta_net.b.rows": 9}, *MEMORY),
+            ],
+            "null": [
+                {name: None}
+                for name in (
+                    "first.delta_net",
+                    "delta_net.a_log.data",
+                    "delta_net.conv.weight.data",
+                    "memory.snapshots",
+                )
+            ],
+            "flag": [{"delta_net.grouped": 2}],
+        },
+    ),
+    "short convolution": (
+        {"mixer": "short convolution", "cache": None},
+        {
+            "size": [*sizes_of("short_conv", "conv.taps", "input.rows", "out.cols"), {"short_conv.state": -1}, *MEMORY],
+            "null": [{"first.short_conv": None}, {"sequence.recurrent_states": None}],
+        },
+    ),
+    "adapters": (
+        {"adapters": True},
+        {
+            "size": [*sizes_of("adapter", "a.rows", "a.cols", "b.rows", "b.cols"), {"mlp.down.adapter_count": 65}],
+            "null": [{"mlp.down.adapters": None}, {"adapter.b.weight.data": None}],
+            "weight format": [{"adapter.a.format": 1}],
+        },
+    ),
+    "borrowed keys": (
+        {"borrows": True},
+        {"size": [{"attention.qkv_count": 3}, {"attention.state": 1}], "null": [{"sequence.states": None}]},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED_OPS)
+def test_the_other_ops(name):
+    case, refused = REFUSED_OPS[name]
+    calls = Calls(**case)
+    for reason, many in refused.items():
+        for changes in many:
+            calls.assert_refused("step", reason, **changes)
+    assert calls.run("step") == 0 and not (calls.y == 7).any()
 
 
 def test_sizes_and_pointers_of_a_step():

@@ -3,14 +3,15 @@
 import torch
 from torch import Tensor
 
-from ....spec import Stack
-from ....state import KVState, new_state
+from ....spec import Layer, Stack
+from ....state import KVState, RecurrentState, new_state
 from ....state.codecs import CODECS, QuantizedCodec, hadamard, padded
 from ...step import Segment, Step
 from ..functions import Core
 from ..runner import NativeRunner
 from . import reference
-from .cases import CASES, Case, Inputs, inputs_of, layer_of
+from .cases import CASES, Case
+from .parts import Inputs, inputs_of, layer_of
 from .samples import UNROUNDED, Samples, require_close, require_done
 
 _FEW_TOKENS = 16
@@ -34,19 +35,21 @@ def run_step(runner: NativeRunner, step: Step, what: str) -> Tensor:
 
 def _check_case(core: Core, case: Case, samples: Samples) -> None:
     layer, inputs, states = layer_of(case, samples), inputs_of(case, samples), empty_states(case, samples)
-    runner = NativeRunner(Stack([layer]), core)
-    tolerance = FLOAT_ERROR if case.format in (None, *UNROUNDED) else _INT8_ERROR
+    runner, memories = NativeRunner(Stack([layer]), core), empty_memories(case, layer)
+    tolerance = FLOAT_ERROR if (case.format or case.experts_format) in (None, *UNROUNDED) else _INT8_ERROR
     outputs, first, written = [], 0, list[list[list[Tensor]]]([] for _ in states)
     for tokens in case.calls:
         part, kind = slice(first, first := first + tokens), "few" if tokens <= _FEW_TOKENS else "many"
         what = f"the layer with {case.name}, in {kind}-token attention,"
-        step = step_of(inputs, part, states)
+        step = step_of(inputs, part, states, memories)
         outputs.append((run_step(runner, step, what).view(case.batch, tokens, -1), part, what))
         for state, segment, rows in zip(states, step.segments, written, strict=False):
             end = state.length + (segment.source_tokens if case.cross else tokens)
             new_rows = state.rows(state.length, end)
             rows.append([each.clone() for each in new_rows] if case.window else new_rows)
             state.length = end
+        for memory in memories:
+            memory.length += tokens
 
     def stored(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Attention is judged on the rows that the kernel wrote, so that their rounding blurs nothing else."""
@@ -77,9 +80,13 @@ def empty_states(case: Case, samples: Samples) -> list[KVState]:
     return [new_state(*layout) for _ in range(case.batch)]
 
 
-def step_of(inputs: Inputs, part: slice, states: list[KVState]) -> Step:
+def empty_memories(case: Case, layer: Layer) -> list[RecurrentState]:
+    return [RecurrentState(op, torch.device("cpu")) for op in layer.recurrents for _ in range(case.batch)]
+
+
+def step_of(inputs: Inputs, part: slice, states: list[KVState], memories: list[RecurrentState]) -> Step:
     """The step for some of the tokens. Cross attention's source comes with the first of them."""
-    x, rotary, mask, visible, source, row_scale = inputs
+    x, rotary, mask, visible, source, row_scale, layer_inputs = inputs
     new_source = None if source is None or part.start else source
     segments = []
     for row in range(len(x)):
@@ -88,6 +95,9 @@ def step_of(inputs: Inputs, part: slice, states: list[KVState]) -> Step:
         if states:
             states[row].reserve(segment.tokens if source is None else segment.source_tokens)
             segment.states = (states[row],)
+        if memories:
+            memories[row].reserve(segment.tokens)
+            segment.recurrent_states = (memories[row],)
         if rotary is not None:
             segment.rotaries = ((rotary[0][row], rotary[1][row]),)
         if visible is not None:
@@ -102,6 +112,7 @@ def step_of(inputs: Inputs, part: slice, states: list[KVState]) -> Step:
         x[:, part].flatten(0, 1),
         source=None if new_source is None else new_source.flatten(0, 1),
         mlp_row_scale=None if row_scale is None else row_scale[:, part].flatten(),
+        layer_inputs=None if layer_inputs is None else layer_inputs[:, part].flatten(0, 1),
     )
 
 
