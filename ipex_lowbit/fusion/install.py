@@ -9,13 +9,13 @@ from ..errors import Unsupported
 from ..models import describe, is_described
 from ..models.decoders import is_decoder, passes_masks_on
 from ..models.encoders import is_encoder, reads_padding
-from ..nn.bound import Bound
+from ..nn.bound import Bound, bound_function
 from ..spec import Layer
 from ..torch_internals import GLOBAL_HOOKS
 from .guards import ENGINE_SLOT, Guards
 from .guessing import may_be_layer
 from .layer import FusedForward, SharedByLayers, forward_slot, fused_forward
-from .mask_hook import use_implicit_mask
+from .mask_hook import EncoderForward, encoder_forward, use_implicit_mask
 
 
 def described_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
@@ -76,20 +76,24 @@ def fuse(model: nn.Module, kv_cache: str | None, keep_float32: bool) -> None:
         _mark_bidirectional(layer)
     unskipped = {part for each in filter(reads_padding, model.modules()) for part in each.children()}
     for module in model.modules():
-        wants_hook = (is_decoder(module) and passes_masks_on(module)) or (
-            is_encoder(module) and module not in unskipped
-        )
-        if wants_hook and use_implicit_mask not in module._forward_pre_hooks.values():
+        if is_encoder(module) and module not in unskipped:
+            vars(module).setdefault("forward", EncoderForward(encoder_forward, module))
+        if (
+            is_decoder(module)
+            and passes_masks_on(module)
+            and use_implicit_mask not in module._forward_pre_hooks.values()
+        ):
             module.register_forward_pre_hook(use_implicit_mask, with_kwargs=True)
 
 
 def unfuse(model: nn.Module) -> None:
-    for layer in model.modules():
-        if fused_forward(layer):
-            del vars(layer)["_apply"], vars(layer)[slot := forward_slot(layer)]
-            if slot == "_old_forward":
-                vars(layer)[slot] = type(layer).forward.__get__(layer)
     for module in model.modules():
+        if fused_forward(module):
+            del vars(module)["_apply"]
+        if fused_forward(module) or bound_function(module, forward_slot(module)) is encoder_forward:
+            del vars(module)[slot := forward_slot(module)]
+            if slot == "_old_forward":
+                vars(module)[slot] = type(module).forward.__get__(module)
         vars(module).pop(ENGINE_SLOT, None)
         for key in [key for key, hook in module._forward_pre_hooks.items() if hook is use_implicit_mask]:
             del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]

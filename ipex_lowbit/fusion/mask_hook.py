@@ -1,5 +1,6 @@
 """The hook that gives a decoder's or an encoder's fused layers an implicit mask."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from .. import transformers_internals as internals
 from ..errors import Unsupported
 from ..models import encoders
 from ..models.decoders import layer_windows, recurrent_layer_types
+from ..nn.bound import Bound
 from ..torch_internals import GLOBAL_HOOKS, is_functorch_active, is_jit_tracing
 from .layer import fused_forward
 from .masks import ImplicitMask
@@ -17,7 +19,8 @@ from .signature import Signature
 
 def _mask_is_private(model: Any, layers: list[nn.Module]) -> bool:
     """Whether only stock code and fused layers will see the mask."""
-    if len(model._forward_pre_hooks) > 1 or model._forward_hooks_with_kwargs or any(GLOBAL_HOOKS):
+    is_watched = len(model._forward_pre_hooks) > 1 or model._forward_hooks_with_kwargs or "forward" in vars(model)
+    if any(GLOBAL_HOOKS) or (is_watched and not encoders.is_encoder(model)):
         return False
     for layer in layers:
         is_wrapped = "_old_forward" in vars(layer) or layer._forward_pre_hooks_with_kwargs
@@ -26,7 +29,7 @@ def _mask_is_private(model: Any, layers: list[nn.Module]) -> bool:
         if not type(layer).__module__.startswith("transformers."):  # Other code may add rules of its own to no mask.
             return False
     first = fused_forward(layers[0]) if layers else None
-    if first is None or "forward" in vars(model) or not internals.has_stock_masks(model.config):
+    if first is None or not internals.has_stock_masks(model.config):
         return False
     return not first.shared.known_code.of([model]).patches
 
@@ -86,3 +89,23 @@ def use_implicit_mask(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
         if signature
         else (args, kwargs | {"attention_mask": masks})
     )
+
+
+def encoder_forward(encoder: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """An encoder gets this in place of the hook, since sentence-transformers calls `forward` and so runs no hook."""
+    args, kwargs = use_implicit_mask(encoder, args, kwargs) or (args, kwargs)
+    return type(encoder).forward(encoder, *args, **kwargs)
+
+
+class EncoderForward(Bound):
+    """Shows the stock signature, by which `Trainer` chooses what to pass, and the code that `torch.export` asks for."""
+
+    __slots__ = ()
+
+    @property
+    def __code__(self) -> Any:
+        return self._kind.forward.__code__
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self._kind.forward.__get__(self.module))

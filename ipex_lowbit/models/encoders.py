@@ -44,6 +44,7 @@ def columns_read(encoder: Any, ids: Tensor) -> Tensor:
     CLIP pools at its end token. ColBERT hides the mask tokens with which it fills a query, and reads their outputs.
     """
     if not is_causal(encoder):
-        return ids != (-1 if encoder.config.pad_token_id is None else encoder.config.pad_token_id)
+        # Tokenizers pad with 0 or 1 unless the config names another id, and some configs name the wrong one of the two.
+        return (ids > 1) & (ids != (encoder.config.pad_token_id or 0))
     pooled = ids.argmax(1) if encoder.eos_token_id == 2 else (ids == encoder.eos_token_id).int().argmax(1)
     return torch.arange(ids.shape[1], device=ids.device) <= pooled[:, None]
