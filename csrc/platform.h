@@ -77,11 +77,13 @@ extern "C" __declspec(dllimport) int __stdcall SwitchToThread();
 namespace lb {
 namespace {
 
-// A prefetch never faults, so the address may lie past the end of its buffer.
+// A prefetch never faults, so the address may lie past the end of its buffer. Without the empty asm, gcc
+// drops the calls of a function that does nothing but prefetch.
 LB_INLINE void prefetch(const void* base, std::int64_t offset) {
   auto* address = reinterpret_cast<const char*>(reinterpret_cast<std::uintptr_t>(base) + offset);
 #if defined(__GNUC__)
   __builtin_prefetch(address, 0, 3);
+  __asm__ volatile("");
 #elif LB_X86
   _mm_prefetch(address, _MM_HINT_T0);
 #endif
@@ -91,6 +93,7 @@ LB_INLINE void prefetch(const void* base, std::int64_t offset) {
 LB_INLINE void prefetch_far(const void* base, std::int64_t offset) {
 #if defined(__GNUC__)
   __builtin_prefetch(reinterpret_cast<const char*>(reinterpret_cast<std::uintptr_t>(base) + offset), 0, 2);
+  __asm__ volatile("");
 #else
   prefetch(base, offset);
 #endif
@@ -100,6 +103,7 @@ LB_INLINE void prefetch_far(const void* base, std::int64_t offset) {
 LB_INLINE void prefetch_once(const void* base, std::int64_t offset) {
 #if defined(__GNUC__)
   __builtin_prefetch(reinterpret_cast<const char*>(reinterpret_cast<std::uintptr_t>(base) + offset), 0, 0);
+  __asm__ volatile("");
 #else
   prefetch(base, offset);
 #endif

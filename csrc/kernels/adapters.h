@@ -25,7 +25,7 @@ class LowRank {
   }
 
   // Fetches what `add` reads for those outputs.
-  void fetch(i64 first_row, i64 rows) const {
+  LB_INLINE void fetch(i64 first_row, i64 rows) const {
     const Array weights = advance(adapter_.b.weight, first_row * rank_);
     for (i64 at = 0; at < rows * rank_ * size_of(weights.dtype); at += 64) prefetch_far(weights.data, at);
   }
@@ -34,14 +34,23 @@ class LowRank {
   LB_NOINLINE void add(i64 first_row, i64 tokens, float* sums) const {
     const Linear& b = adapter_.b;
     const F bias = b.bias.data ? load(b.bias, first_row, b.rows) * float(adapter_.scale) : zeros();
+    const bool are_plain_rows = b.weight.dtype == kF32 && first_row + kLanes <= b.rows;
     for (i64 first = 0; first < rank_; first += kLanes) {
+      const i64 count = lesser(kLanes, rank_ - first);
+      if (tokens == 1 && count == kLanes && are_plain_rows) {  // The columns then never leave the registers.
+        const float* corner = static_cast<const float*>(b.weight.data) + first_row * rank_ + first;
+        F sum = first ? zeros() : bias;
+        transpose([&](int i) LB_LAMBDA { return load(corner + i * rank_); },
+                  [&](int i, F column) LB_LAMBDA { sum = fma(column, splat(values_[first + i]), sum); });
+        store(sums, load(sums) + sum);
+        continue;
+      }
       F columns[kLanes];
       transpose(
           [&](int i) LB_LAMBDA {
             return load(advance(b.weight, lesser(first_row + i, b.rows - 1) * rank_), first, rank_);
           },
           [&](int i, F column) LB_LAMBDA { columns[i] = column; });
-      const i64 count = lesser(kLanes, rank_ - first);
       for (i64 t = 0; t < tokens; ++t) {
         const float* values = values_ + t * rank_ + first;
         F sum = first ? zeros() : bias;
@@ -81,6 +90,29 @@ class LowRank {
   i64 rank_;
   float* values_;
 };
+
+// What this thread will read first of the adapters of linears(0) to linears(count - 1). It may be nothing.
+template <class Linears>
+Upcoming first_adapter_reads(const Team& team, i64 count, Linears linears) {
+  constexpr i64 kRows = LowRank::kRowsPerTask, kMostBytes = 16 << 10;
+  i64 tasks = 0;
+  for (i64 i = 0; i < count; ++i)
+    for (i64 n = 0; n < linears(i).adapter_count; ++n)
+      tasks += ceil_div(linears(i).adapters[n].a.rows, kRows);
+  for (i64 i = 0, task = tasks ? team.first_task(tasks) : 0; tasks && i < count; ++i) {
+    for (i64 n = 0; n < linears(i).adapter_count; ++n) {
+      const Linear& a = linears(i).adapters[n].a;
+      if (task * kRows < a.rows) {
+        const i64 rows = lesser(a.rows - task * kRows, ceil_div(tasks, team.shares()) * kRows);
+        const i64 bytes = rows * a.cols * size_of(a.weight.dtype) / kRows;
+        return {static_cast<const u8*>(advance(a.weight, task * kRows * a.cols).data), kRows, bytes,
+                lesser(bytes, kMostBytes)};
+      }
+      task -= ceil_div(a.rows, kRows);
+    }
+  }
+  return {};
+}
 
 }  // namespace
 }  // namespace lb

@@ -37,6 +37,9 @@ void for_each_task(Team& team, const Readers& readers, i64 tokens, Fill fill, i6
 
 // What this thread will read first when one token is projected by these linears.
 inline Upcoming first_reads(const Team& team, const Linear* linears, i64 count) {
+  const Upcoming adapter =
+      first_adapter_reads(team, count, [&](i64 i) -> const Linear& { return linears[i]; });
+  if (adapter.streams) return adapter;
   i64 tasks = 0;
   for (i64 i = 0; i < count; ++i) tasks += one_token_tasks(linears[i].rows);
   i64 task = team.first_task(tasks);

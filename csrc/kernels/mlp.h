@@ -22,6 +22,9 @@ class MlpSublayer {
   }
 
   static Upcoming first_reads(const Team& team, const Mlp& op) {
+    const Upcoming adapter = first_adapter_reads(team, 1 + (op.gate_kind == kOwnGate),
+                                                 [&](i64 i) -> const Linear& { return i ? op.gate : op.up; });
+    if (adapter.streams) return adapter;
     const i64 part = Expansion::strips_per_stream(op, 1), task = team.first_task(Expansion::tasks(op, 1));
     return task < part ? PanelStreams{2 * task, 2 * part}.upcoming(op.up) : Upcoming{};
   }

@@ -75,7 +75,7 @@ class Readers {
   // out[token][0..31] = the outputs of one linear from `first_row` on.
   void strip(int index, i64 first_row, i64 tokens, float* out, u8* expanded,
              const Destinations& destinations) const {
-    each_adapter(index, [&](const LowRank& each) { each.fetch(first_row, kStrip); });
+    each_adapter(index, [&](const LowRank& each) LB_LAMBDA { each.fetch(first_row, kStrip); });
     multiply_strip(linear(index), first_row, input(index), tokens, out, expanded, destinations);
     each_adapter(index, [&](const LowRank& each) {
       for (int half = 0; half < kStrip; half += kLanes) each.add(first_row + half, tokens, out + half);
@@ -84,7 +84,7 @@ class Readers {
 
   // Sixteen outputs of one linear for each stream. Not for kDense.
   void one_token(int index, PanelStreams panels, float* sums) const {
-    each_adapter(index, [&](const LowRank& each) {
+    each_adapter(index, [&](const LowRank& each) LB_LAMBDA {
       for (int s = 0; s < panels.count(); ++s) each.fetch(panels.first_row(s), kLanes);
     });
     multiply_one_token(linear(index), panels, input(index), sums);

@@ -115,6 +115,25 @@ LB_INLINE __m256 every_other(F a) {
 }
 LB_INLINE F evens(F a, F b) { return {every_other<0x88>(a), every_other<0x88>(b)}; }
 LB_INLINE F odds(F a, F b) { return {every_other<0xdd>(a), every_other<0xdd>(b)}; }
+// Transposes eight registers in place.
+LB_INLINE void transpose_block(__m256* rows) {
+  auto quads = [&](const __m256* four, __m256* out) LB_LAMBDA {
+    const __m256 a = _mm256_unpacklo_ps(four[0], four[1]), b = _mm256_unpacklo_ps(four[2], four[3]);
+    const __m256 c = _mm256_unpackhi_ps(four[0], four[1]), d = _mm256_unpackhi_ps(four[2], four[3]);
+    out[0] = _mm256_shuffle_ps(a, b, 0x44);
+    out[1] = _mm256_shuffle_ps(a, b, 0xee);
+    out[2] = _mm256_shuffle_ps(c, d, 0x44);
+    out[3] = _mm256_shuffle_ps(c, d, 0xee);
+  };
+  __m256 upper[4], lower[4];
+  quads(rows, upper);
+  quads(rows + 4, lower);
+  auto join = [&](int i) LB_LAMBDA {
+    rows[i] = _mm256_permute2f128_ps(upper[i], lower[i], 0x20);
+    rows[i + 4] = _mm256_permute2f128_ps(upper[i], lower[i], 0x31);
+  };
+  join(0), join(1), join(2), join(3);
+}
 template <class Op>
 LB_INLINE float reduce(F a, Op op) {
   auto half = [&](__m256 x, __m256 y) LB_LAMBDA { return op(F{x, x}, F{y, y}).lo; };

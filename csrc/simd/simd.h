@@ -96,6 +96,22 @@ LB_INLINE F pair_sums(F a, F b) { return evens(a, b) + odds(a, b); }
 // Reads sixteen rows from row(i), and passes their sixteen columns to column(i, vector).
 template <class Row, class Column>
 LB_INLINE void transpose(Row row, Column column) {
+#if defined(LB_LEVEL_avx2) || defined(LB_LEVEL_avx_vnni)
+  // Four blocks of eight by eight, each of which fits the registers.
+  F rows[kLanes];
+  for (int i = 0; i < kLanes; ++i) rows[i] = row(i);
+  unroll<2>([&](auto half) LB_LAMBDA {
+    __m256 blocks[kLanes];
+    unroll<2>([&](auto block) LB_LAMBDA {
+      unroll<8>([&](auto i) LB_LAMBDA {
+        const F& whole = rows[8 * block + i];
+        blocks[8 * block + i] = half ? whole.hi : whole.lo;
+      });
+      transpose_block(blocks + 8 * block);
+    });
+    unroll<8>([&](auto i) LB_LAMBDA { column(8 * half + i, F{blocks[i], blocks[8 + i]}); });
+  });
+#else
   F a[kLanes], b[kLanes];
   auto deal = [](const F* from, F* to) LB_LAMBDA {
     for (int i = 0; i < 8; ++i) {
@@ -109,6 +125,7 @@ LB_INLINE void transpose(Row row, Column column) {
     deal(b, a);
   }
   for (int i = 0; i < kLanes; ++i) column(i, a[i]);
+#endif
 }
 
 // The relative error of exp is under 3e-7. The result is exactly 0 below -87, which avoids subnormals and
