@@ -54,6 +54,7 @@ class LayerCall:
         self.skipped: list[int] = []  # For each row, the leading padding that is not computed, if there is any.
         self.computed: Tensor | None = None  # The places in the rectangle of the step's tokens, unless those are all.
         self.source: Tensor | None = None
+        self.repeats: set[int] = set()  # The rows whose source is that of the row before, as a text's beams have it.
         self.row_scale: Tensor | None = None
         self.layer_inputs: Tensor | None = None
         self.borrowed: list[KVState] = []
@@ -160,16 +161,24 @@ class LayerCall:
             if names is IMAGE_NAMES and mask is not None and mask.shape[-1] == new_keys:
                 for view in views:
                     view.forget_tokens()  # A later turn brings the earlier images again.
+            if views and self.batch > 1 and not views[0].cumulative_length:
+                self._drop_repeats(self.source.reshape(self.batch, -1, width))
         keys = new_keys + (views[0].in_view if views else 0)
         if not keys:
             raise Unsupported("there are no keys to attend to")
         mask = _checked_mask(mask, op, self.x, keys)
         for row, segment in enumerate(self.segments):
-            segment.source_tokens, segment.cross_mask = new_keys, None if mask is None else _row(mask, row)
+            segment.source_tokens = 0 if row in self.repeats else new_keys
+            segment.cross_mask = None if mask is None else _row(mask, row)
         if (row_scale := arguments.get("full_text_row_masked_out_mask")) is not None:
             if row_scale.shape != (self.batch, 1, self.tokens, 1):
                 raise Unsupported("full_text_row_masked_out_mask does not match the text")
             self.row_scale = row_scale.reshape(-1)
+
+    def _drop_repeats(self, sources: Tensor) -> None:
+        self.repeats = {row for row in range(1, self.batch) if torch.equal(sources[row], sources[row - 1])}
+        if self.repeats:
+            self.source = sources[[row for row in range(self.batch) if row not in self.repeats]].flatten(0, 1)
 
     def set_layer_inputs(self, inputs: Any, width: int) -> None:
         if not isinstance(inputs, Tensor) or inputs.shape != (self.batch, self.tokens, width):
@@ -179,7 +188,9 @@ class LayerCall:
     def step(self) -> Step | None:
         """Reserves room in the cache. There is no step if all of the call is padding."""
         for number, view in enumerate(self.views):
-            for segment, state in zip(self.segments, view.states, strict=True):
+            for row, (segment, state) in enumerate(zip(self.segments, view.states, strict=True)):
+                if row in self.repeats and view.holds_image:  # It reads what an earlier row writes in this step.
+                    state = self.segments[row - 1].states[number].share(self.segments[0].source_tokens)
                 segment.states = (*segment.states[:number], state)
                 state.reserve(segment.source_tokens if view.holds_image else segment.tokens)
         for segment, state in zip(self.segments, self.borrowed, strict=False):
@@ -198,9 +209,11 @@ class LayerCall:
 
     def finish(self, result: Tensor | None) -> Tensor:
         """Commits the cache, and returns the layer's output. Padding that was skipped keeps its input."""
-        for view in self.views:
+        for number, view in enumerate(self.views):
             if view.holds_image:
                 view.commit(self.segments[0].source_tokens)
+                for row in self.repeats:
+                    view.states[row] = self.segments[row].states[number]
             else:
                 view.commit(self.tokens, self.skipped)
         for recurrent_view in self.recurrent_views:

@@ -326,10 +326,10 @@ class KVLayer(DynamicLayer):
         on_host = indices.cpu() if isinstance(indices, Tensor) else indices
         chosen = torch.arange(self.geometry[0], device="cpu")[on_host].view(-1).tolist()
         first_use = {row: place for place, row in reversed(list(enumerate(chosen)))}
-        states = [
-            self.states[row] if first_use[row] == place else self.states[row].clone()
-            for place, row in enumerate(chosen)
-        ]
+        states = [self.states[row] for row in chosen]
+        for place, (row, state) in enumerate(zip(chosen, states, strict=True)):
+            if first_use[row] != place:
+                states[place] = state.share(state.length) if self.holds_image and state.length else state.clone()
         self._start_rows(states, [self.unstored[row] for row in chosen])
         self.geometry = (len(chosen), *self.geometry[1:])
 

@@ -130,6 +130,13 @@ class KVState:
         twin._move(self.length - self.oldest)
         return twin
 
+    def share(self, length: int) -> "KVState":
+        """The first `length` tokens of a state that is never cropped, in its memory. The twin moves before it grows."""
+        twin = copy.copy(self)
+        twin.take_over(tuple(each[:, : length - self.origin] for each in self.buffers), self.origin)
+        twin.length = length
+        return twin
+
 
 class SlidingWindowState(KVState):
     """A ring, in which each new token takes the row of one that has left the window."""

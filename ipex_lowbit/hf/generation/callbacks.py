@@ -46,6 +46,23 @@ def _ban(processor: Any) -> tuple[range, Tensor] | None:
     return None
 
 
+def quick_form(processor: Any) -> Any:
+    """Processors that suppress tokens search the whole vocabulary for them at each step. Their stand-in does not."""
+    ban = _ban(processor)
+    if ban is None or not type(processor).__name__.startswith("Suppress"):
+        return processor
+    lengths, tokens = ban
+
+    def suppress(ids: Tensor, scores: Tensor) -> Tensor:
+        if ids.shape[-1] not in lengths:
+            return scores
+        return scores.index_fill(
+            -1, tokens[(tokens >= 0) & (tokens < scores.shape[-1])].to(scores.device, torch.long), -torch.inf
+        )
+
+    return suppress
+
+
 def _takes_more(processor: Any) -> bool:
     return len(inspect.signature(processor.__call__).parameters) > 2
 
@@ -70,7 +87,7 @@ def sampler_of(processors: Iterable[Any], draws: bool, vocabulary: int, on_host:
             sampler.final_processors = later
             break
     # The stock list refuses a processor that needs more arguments. Finding that out again for each token is slow.
-    sampler.processors = [LogitsProcessorList([each]) if _takes_more(each) else each for each in rest]
+    sampler.processors = [LogitsProcessorList([each]) if _takes_more(each) else quick_form(each) for each in rest]
     return sampler
 
 

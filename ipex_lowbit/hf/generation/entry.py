@@ -9,7 +9,7 @@ from torch import Tensor
 from ... import transformers_internals as internals
 from ...errors import Unsupported
 from ...fusion.model import engine_slot
-from .callbacks import runs_foreign_code
+from .callbacks import quick_form, runs_foreign_code
 from .logits import LogitsSource
 from .loops import lookup_loop, sample_loop
 
@@ -88,5 +88,7 @@ def decode(
     loop = internals.stock_loop(model, mode)
     if "inputs_tensor" in inspect.signature(loop).parameters:
         options["inputs_tensor"] = inputs_tensor
+    if mode in ("beam_search", "beam_sample"):
+        logits_processor = type(logits_processor)(map(quick_form, logits_processor))
     prepared = {"logits_processor": logits_processor, "stopping_criteria": stopping_criteria}
     return loop(model, input_ids, **prepared, generation_config=generation_config, **options, **arguments)
