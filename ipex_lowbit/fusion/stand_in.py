@@ -85,6 +85,8 @@ def _give_narrow_experts(twin: Any, random: Random) -> None:
 
 def stand_in_for(module: Any, random: Random) -> nn.Module:
     twin = bare_copy(module)
+    if "chunk_size_feed_forward" in vars(twin):  # The chunks only save memory, and may not divide a probe's tokens.
+        twin.chunk_size_feed_forward = 0
     for name, tensor in module._parameters.items():
         is_large = is_experts(module) and tensor is not None and tensor.ndim == 3
         if tensor is not None and not is_large and not (name == "weight" and isinstance(module, nn.Linear)):

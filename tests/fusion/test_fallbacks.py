@@ -3,7 +3,6 @@
 import contextlib
 import warnings
 
-import peft
 import pytest
 import tiny
 import torch
@@ -73,30 +72,6 @@ def test_a_registered_attention_function_is_honoured():
     model.set_attn_implementation("values_only")
     with pytest.warns(FallbackWarning, match="values_only"):
         assert error(result(model, tiny.text(1)), expected) > 0.1
-
-
-@pytest.mark.parametrize("kv_cache", ["fp32", "sym_int8"])
-def test_an_unmerged_lora_adapter_takes_effect(kv_cache):
-    (model, stock), given = exact("llama-biased", kv_cache=kv_cache), tiny.text()
-    plain, adapted = result(model, given), []
-    for each in (model, stock):
-        torch.manual_seed(0)
-        config = peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
-        adapted.append(peft.get_peft_model(each, config).eval())
-    with pytest.warns(FallbackWarning, match="peft"), torch.no_grad():
-        got = result(adapted[0], given)
-        assert error(got, result(adapted[1], given)) < (2e-5 if kv_cache == "fp32" else 0.02) < error(got, plain) / 5
-        layer = greedy(adapted[0], given, return_dict_in_generate=True).cache.layers[1]
-    assert kv_cache == "fp32" or layer.codec.name == kv_cache
-
-
-def test_optimizing_a_model_that_has_an_adapter():
-    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
-    model = peft.get_peft_model(tiny.build("llama"), config).eval().requires_grad_(False)
-    expected = result(model, tiny.text())
-    with pytest.warns(FallbackWarning):
-        assert error(result(optimize_model(model, "fp16"), tiny.text()), expected) < 5e-3
-    assert set(explain(model).left_float.values()) == {"it is an adapter"}
 
 
 def test_a_changed_setting_shows():

@@ -11,7 +11,7 @@ from tiny import assert_fused, error, greedy, result
 
 from ipex_lowbit import FallbackWarning, explain, optimize_model
 from ipex_lowbit.fusion import model as model_plans
-from ipex_lowbit.fusion import proof
+from ipex_lowbit.fusion import verdicts
 from ipex_lowbit.models import Block, describe, describes, registry
 
 
@@ -77,8 +77,8 @@ def test_a_forward_that_cannot_take_the_probe():
 
 
 def test_alike_layers_share_a_proof_that_leaves_no_trace(monkeypatch):
-    proved, prove, calls = [], proof._prove, []
-    monkeypatch.setattr(proof, "_prove", lambda layer: proved.append(layer) or prove(layer))
+    proved, prove, calls = [], verdicts.prove, []
+    monkeypatch.setattr(verdicts, "prove", lambda layer: proved.append(layer) or prove(layer))
     model = optimize_model(tiny.build("llama", num_hidden_layers=6))
     model.model.layers[0].register_forward_hook(lambda *args: calls.append(args))
     before, random = tiny.snapshot(model), torch.get_rng_state()

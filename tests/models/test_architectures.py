@@ -1,6 +1,7 @@
 """Every described architecture against stock eager attention on the same weights."""
 
 import copy
+import re
 
 import pytest
 import tiny
@@ -33,17 +34,20 @@ def test_unpadded_text_needs_no_mask(family, backend):
 
 
 @pytest.mark.parametrize(
-    "family", ["llama-biased", "gemma3", "phi-qk-norm", "mllama", "siglip", "internvl-rms", "intern-vit"]
+    "family",
+    [
+        *("llama-biased", "gemma3", "phi-qk-norm", "mllama", "siglip", "internvl-rms", "intern-vit", "granite-moe"),
+        *("gpt-oss", "qwen3.5-moe", "lfm2-biased", "gemma4", "gemma4-moe", "qwen3-vl", "mpnet", "dinov2", "whisper"),
+    ],
 )
 def test_every_parameter_of_a_layer_matters(family):
     """Otherwise the tests above could pass with it left out."""
     model, given = tiny.build(family, "eager"), tiny.inputs(family)
     expected = result(model, given)
     for name, parameter in model.named_parameters():
-        # Softmax does not see a bias that all keys share.
-        if (".layers." in f".{name}" or ".layer." in name) and not (
-            name.endswith("k_proj.bias") and family == "siglip"
-        ):
+        # Without RoPE, softmax does not see a bias that all keys share.
+        is_idle = name.endswith(("k_proj.bias", "k.bias")) and family in ("siglip", "mpnet", "dinov2")
+        if re.search(r"(layers?|blocks)\.", name) and not is_idle:
             kept = parameter.clone()
             parameter.fill_(parameter.ndim == 1 and "bias" not in name and "gate" not in name)
             assert error(result(model, given), expected) > 10 * EXACT, name
@@ -51,15 +55,38 @@ def test_every_parameter_of_a_layer_matters(family):
 
 
 @pytest.mark.parametrize("low_bit", ["sym_int4", "sym_int8", None])
-@pytest.mark.parametrize("family", ["llama", "gemma2", "phi", "mllama", "siglip", "internvl"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "phi", "mllama", "siglip", "internvl", "bert", "whisper"])
 def test_default_options(family, low_bit, backend):
     model, given = optimize_model(tiny.build(family), low_bit), tiny.inputs(family)
     assert error(result(model, given), result(tiny.oracle(model), given)) < (0.04 if low_bit else EXACT)
     assert_fused(model, backend)
 
 
+OTHER_CONFIGURATIONS = [
+    ("mixtral", {"num_experts_per_tok": 5, "hidden_act": "gelu", "router_jitter_noise": 0.1}),
+    ("qwen3-moe", {"norm_topk_prob": True, "attention_bias": True, "num_experts": 130, "num_experts_per_tok": 8}),
+    ("gpt-oss", {"swiglu_limit": 7.0, "attention_bias": False, "num_experts_per_tok": 1}),
+    ("qwen3.5", {"linear_conv_kernel_dim": 1, "linear_num_key_heads": 1, "linear_value_head_dim": 5}),
+    ("qwen3-next", {"norm_topk_prob": False, "decoder_sparse_step": 2, "linear_num_value_heads": 6}),
+    ("lfm2", {"conv_L_cache": 2, "layer_types": ["full_attention", "conv", "conv"]}),
+    ("gemma4", {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "num_kv_shared_layers": 3}),
+    ("bert", {"chunk_size_feed_forward": 7, "hidden_act": "gelu_new"}),
+    ("modernbert", {"attention_bias": True, "mlp_bias": True, "norm_bias": True, "local_attention": 5}),
+    ("whisper", {"scale_embedding": True, "activation_function": "relu"}),
+]
+
+
+@pytest.mark.parametrize(("family", "changes"), OTHER_CONFIGURATIONS)
+def test_other_configurations_with_float_weights(family, changes):
+    stock, given = tiny.build(family, "eager", **changes), tiny.inputs(family)
+    model = optimize_model(tiny.build(family, **changes), None)
+    assert error(result(model, given), result(stock, given)) < EXACT
+    assert not model.can_generate() or torch.equal(greedy(model, given, 4), greedy(stock, given, 4))
+    assert_fused(model)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("family", ["llama", "gemma3", "phi", "mllama", "internvl-rms"])
+@pytest.mark.parametrize("family", ["llama", "gemma3", "phi", "mllama", "internvl-rms", "lfm2", "modernbert"])
 def test_sixteen_bit_activations(family, dtype, backend):
     model, given = optimize_model(tiny.build(family), "fp16").to(dtype), tiny.inputs(family)
     got = result(model, tiny.on("cpu", given, dtype))
@@ -150,6 +177,31 @@ class TestMllama:
         given = tiny.text(1, 20) | {"cross_attention_states": tiny.pixels(1, 20, 72)}
         with pytest.warns(FallbackWarning):
             assert error(result(model, given), result(stock, given)) < EXACT
+
+
+class TestGemma4:
+    def test_the_multimodal_model_runs_on_the_engine(self):
+        tokens = {"image_token_id": 97, "video_token_id": 98, "audio_token_id": 99}
+        config = transformers.Gemma4Config(text_config=tiny.GEMMA4_SHARED, **tokens)
+        model = optimize_model(tiny.stir(transformers.Gemma4ForConditionalGeneration(config)), "fp16", kv_cache="fp32")
+        given, forced = tiny.text(), {"sequence_bias": [[[97], 3.0]], "no_repeat_ngram_size": 2}
+        given["input_ids"].clamp_(max=96)
+        got = greedy(model, given, **forced)
+        assert torch.equal(got, greedy(tiny.oracle(model), given, **forced))
+        assert (got[:, :-1] == 97).any() and explain(model).decode_loop == "engine"  # It is read as padding.
+
+    @pytest.mark.parametrize("hooked", [1, 3])
+    def test_keys_are_shared_between_a_fused_layer_and_a_stock_one(self, hooked):
+        model, stock = exact("gemma4")
+        model.model.layers[hooked].mlp.register_forward_hook(lambda *args: None)
+        with pytest.warns(FallbackWarning, match="hook"):
+            assert torch.equal(greedy(model, tiny.text()), greedy(stock, tiny.text()))
+
+    @pytest.mark.parametrize("options", [{"num_beams": 2}, {"use_cache": False}, {"prompt_lookup_num_tokens": 3}])
+    def test_other_ways_to_decode(self, options, backend):
+        (model, stock), given = exact("gemma4"), {"input_ids": torch.tensor([[5, 6, 7, 8, 9] * 4])}
+        assert torch.equal(greedy(model, given, **options), greedy(stock, given, **options))
+        assert_fused(model, backend)
 
 
 def test_an_unknown_activation_falls_back():

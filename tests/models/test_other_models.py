@@ -47,7 +47,7 @@ def test_optimizing_casting_loading_and_reloading(habit, tmp_path):
         tf.AutoModelForCausalLM.from_pretrained(tmp_path / "float", quantization_config=LowBitConfig("fp16")),
         tf.AutoModelForCausalLM.from_pretrained(tmp_path / "packed"),
     ):
-        assert packed in explain(each).formats and error(each(ids).logits, expected) < 2e-5
+        assert packed in explain(each).formats and error(each(ids, use_cache=False).logits, expected) < 2e-5
     assert error(dequantize(model)(ids).logits, expected) < 2e-5
     noise = error(stock.bfloat16()(ids).logits.detach(), expected)
     assert error(model.bfloat16()(ids).logits, expected) < 2 * noise

@@ -1,4 +1,4 @@
-"""Real checkpoints: one that is fused, and others that get low-bit linears only."""
+"""Real checkpoints that are small enough for every run. .ci/check-models has the larger ones."""
 
 import pytest
 import torch
@@ -25,11 +25,11 @@ def test_the_main_job():
         assert_fused(model)
 
 
-def loaded(kind, name, tmp_path, least_fraction):
+def loaded(kind, name, tmp_path, least_fraction, fused=True):
     """Also checks that it survives a save, and that quantizing while loading equals quantizing afterwards."""
     model = getattr(ipex_lowbit, kind).from_pretrained(name, load_in_low_bit="sym_int8")
     report = explain(model)
-    assert report.quantized_fraction > least_fraction and report.fused_blocks == 0 < report.total_blocks
+    assert report.quantized_fraction > least_fraction and report.fused_blocks == fused * report.total_blocks
     assert_same_state(
         ipex_lowbit.optimize_model(getattr(transformers, kind).from_pretrained(name, dtype=torch.float32), "sym_int8"),
         snapshot(model),
@@ -40,7 +40,7 @@ def loaded(kind, name, tmp_path, least_fraction):
 
 
 def test_gpt2(tmp_path):
-    model, tokenizer = loaded("AutoModelForCausalLM", "openai-community/gpt2", tmp_path, 0.99)
+    model, tokenizer = loaded("AutoModelForCausalLM", "openai-community/gpt2", tmp_path, 0.99, fused=False)
     output = model.generate(
         **tokenizer("Monday, Tuesday, Wednesday,", return_tensors="pt"), max_new_tokens=3, do_sample=False
     )
@@ -51,7 +51,7 @@ def test_gpt2(tmp_path):
 
 
 def test_t5(tmp_path):
-    model, tokenizer = loaded("AutoModelForSeq2SeqLM", "google/flan-t5-small", tmp_path, 0.99)
+    model, tokenizer = loaded("AutoModelForSeq2SeqLM", "google/flan-t5-small", tmp_path, 0.99, fused=False)
     output = model.generate(
         **tokenizer("Translate to German: The house is small.", return_tensors="pt"), max_new_tokens=10
     )
@@ -86,3 +86,15 @@ def test_vit():
     model = ipex_lowbit.optimize_model(transformers.AutoModelForImageClassification.from_pretrained(name))
     logits = model(**transformers.AutoImageProcessor.from_pretrained(name)(data.chelsea(), return_tensors="pt")).logits
     assert "cat" in model.config.id2label[int(logits.argmax())] and set(explain(model).formats.values()) == {"sym_int8"}
+    assert_fused(model)
+
+
+def test_an_embedder():
+    from sentence_transformers import SentenceTransformer
+
+    texts = ["A cat.", "The committee met on Tuesday to discuss the budget for the coming year.", "Rain is expected."]
+    model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
+    expected = model.encode(texts, convert_to_tensor=True)
+    got = ipex_lowbit.optimize_model(model, "sym_int8").encode(texts, convert_to_tensor=True)
+    assert torch.cosine_similarity(got, expected).min() > 0.999 and error(got, expected) < 0.045
+    assert_fused(model)

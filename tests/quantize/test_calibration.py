@@ -1,7 +1,5 @@
 """Importance weighting and SmoothQuant."""
 
-import contextlib
-
 import peft
 import pytest
 import tiny
@@ -9,7 +7,7 @@ import torch
 from tiny import assert_fused, assert_same_state, error, result, snapshot
 from torch import nn
 
-from ipex_lowbit import AutoModelForCausalLM, FallbackWarning, LowBitConfig, optimize_model
+from ipex_lowbit import AutoModelForCausalLM, LowBitConfig, optimize_model
 from ipex_lowbit.quantize.calibration import plan_smoothing
 from ipex_lowbit.quantize.calibration.statistics import gather
 
@@ -86,7 +84,7 @@ def test_an_adapter_sees_unsmoothed_inputs():
     for model in (with_outliers("llama"), optimize_model(with_outliers("llama"), "w8a8", calibration=data("llama"))):
         torch.manual_seed(0)
         adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)).eval()
-        with pytest.warns(FallbackWarning) if outputs else contextlib.nullcontext(), torch.no_grad():
+        with torch.no_grad():
             outputs.append(result(adapted, tiny.text()))
     assert error(*outputs) < 0.1 * error(outputs[0], result(with_outliers("llama"), tiny.text()))
 

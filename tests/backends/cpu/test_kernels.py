@@ -175,7 +175,13 @@ def test_layer(level, heads, group, head_dim, past, tokens, masking, softcap, kv
     tiny.assert_fused(layer, level)
 
 
-@pytest.mark.parametrize("family", ["phi-qk-norm", "phi3", "mllama", "internvl-rms", "siglip2", "qwen2"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        *("phi-qk-norm", "phi3", "mllama", "internvl-rms", "siglip2", "qwen2"),
+        *("gpt-oss", "qwen3-next", "lfm2-biased", "gemma4", "gemma4-moe", "modernbert"),
+    ],
+)
 def test_whole_models(level, family):
     model, stock = tiny.exact(family)
     assert tiny.error(tiny.result(model, tiny.inputs(family)), tiny.result(stock, tiny.inputs(family))) < 2e-5
@@ -214,8 +220,9 @@ def test_a_layer_rounds_as_its_linears_do(level, family, name):
     tiny.assert_fused(fused, level)
 
 
-def test_long_call_in_chunks(level):
-    model, stock = tiny.exact("mistral")
+@pytest.mark.parametrize("family", ["mistral", "qwen3.5", "lfm2", "gemma4"])
+def test_long_call_in_chunks(level, family):
+    model, stock = tiny.exact(family)
     given = tiny.text(2, 331)
     assert tiny.error(tiny.result(model, given), tiny.result(stock, given)) < 2e-5
 
@@ -229,3 +236,29 @@ def test_one_token_gives_the_bits_of_several(level, family, inner, name):
     alone = [model(token, cache=cache).last_hidden_state for token in ids.split(1, 1)]
     assert torch.equal(torch.cat(alone, 1), model(ids).last_hidden_state)
     tiny.assert_fused(model, level)
+
+
+@pytest.mark.parametrize("name", ["sym_int4", "asym_int5", "fp8_e4m3", None])
+def test_a_tokens_experts_depend_on_neither_its_neighbours_nor_the_threads(level, name):
+    """So many tokens take several chunks, and give each expert several groups of them."""
+    model = optimize_model(tiny.build("granite-moe", num_hidden_layers=1, intermediate_size=104), name).model
+    x, threads = torch.randn(2200, 1, 72), torch.get_num_threads()
+    whole = model(inputs_embeds=x, use_cache=False).last_hidden_state
+    errors = (whole - dequantize(model)(inputs_embeds=x).last_hidden_state).norm(dim=-1) / whole.norm(dim=-1)
+    # Rounded activations may tip a router's near tie. The comparison of bits below covers those tokens.
+    assert errors.max() < 1e-5 if name in (None, *UNROUNDED) else errors.quantile(0.98) < 0.02
+    try:
+        for count, rows in ((1, slice(2190, 2200)), (3, slice(7, 8)), (5, slice(1000, 1300))):
+            torch.set_num_threads(count)
+            assert torch.equal(model(inputs_embeds=x[rows], use_cache=False).last_hidden_state, whole[rows])
+    finally:
+        torch.set_num_threads(threads)
+    tiny.assert_fused(model, level)
+
+
+def test_a_token_that_is_not_finite_spoils_no_other(level):
+    model, x = optimize_model(tiny.build("gpt-oss")).model, torch.randn(9, 1, 72)
+    expected, x[4] = model(inputs_embeds=x).last_hidden_state, torch.nan
+    got, others = model(inputs_embeds=x).last_hidden_state, torch.arange(9) != 4
+    assert got[4].isnan().all() and model(inputs_embeds=x[4:5]).last_hidden_state.isnan().all()
+    assert torch.equal(got[others], expected[others])

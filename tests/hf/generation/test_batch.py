@@ -17,7 +17,7 @@ def alone(model, prompt, **options):
     return model.generate(torch.tensor([prompt]), **options)[0, len(prompt) :].tolist()
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3", "phi", "phi3", "smolvlm"])
+@pytest.mark.parametrize("family", ["llama", "gemma3", "phi", "phi3", "smolvlm", "qwen3-next", "lfm2", "gemma4"])
 def test_each_prompt_gets_what_it_would_alone(family, backend):
     (model, stock), options = exact(family), {"max_new_tokens": 10, "repetition_penalty": 1.3}
     options["eos_token_id"] = alone(stock, PROMPTS[2], **options)[4]

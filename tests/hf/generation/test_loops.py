@@ -29,14 +29,19 @@ def both(model, given, make_options=dict, **options):
     return results[0][0], results[1][0]
 
 
+def held_by(layer):
+    if hasattr(layer, "conv_states"):
+        return layer.cumulative_length_linear, layer.conv_states, layer.recurrent_states
+    return layer.get_seq_length(), layer.keys, layer.values
+
+
 def assert_same_output(got, expected):
     assert type(got) is type(expected) and got.keys() == expected.keys()
     assert torch.equal(got.sequences, expected.sequences)
     for name in {"scores", "logits"} & got.keys():
         torch.testing.assert_close(torch.stack(got[name]), torch.stack(expected[name]), rtol=0, atol=2e-5)
     for ours, theirs in zip(got.cache.layers, expected.cache.layers, strict=True):
-        assert ours.get_seq_length() == theirs.get_seq_length()
-        torch.testing.assert_close((ours.keys, ours.values), (theirs.keys, theirs.values), rtol=0, atol=2e-5)
+        torch.testing.assert_close(held_by(ours), held_by(theirs), rtol=0, atol=2e-5)
 
 
 def early_ends(model, given):
@@ -75,7 +80,7 @@ def test_results_equal_the_stock_loops(name, backend):
     assert_fused(model, backend)
 
 
-@pytest.mark.parametrize("family", [*tiny.DECODERS, "smolvlm", "internvl-chat", "gemma3-vision"])
+@pytest.mark.parametrize("family", [*tiny.DECODERS, *(name for name in tiny.SEEING if name != "mllama")])
 def test_every_language_model(family):
     """Gemma caps its logits here, and phi3 starts again at its long RoPE's boundary."""
     model = exact(family)[0]
