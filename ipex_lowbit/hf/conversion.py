@@ -2,6 +2,7 @@
 
 import warnings
 
+import torch
 from torch import nn
 
 from ..errors import FallbackWarning
@@ -18,6 +19,14 @@ from . import methods
 from .saving import record_contents
 
 
+def _align(model: nn.Module) -> None:
+    """Older safetensors files put a tensor at any byte, and transformers maps it there. The core refuses that."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        is_plain = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.is_cpu and tensor.layout is torch.strided
+        if is_plain and tensor.data_ptr() % tensor.element_size():
+            tensor.data = tensor.data.clone()
+
+
 def finish(model: nn.Module, config: LowBitConfig) -> None:
     """Does all that follows the packing of the weights. Running it again changes only what the config changed."""
     for module in model.modules():
@@ -29,6 +38,7 @@ def finish(model: nn.Module, config: LowBitConfig) -> None:
         model.requires_grad_(False)
     vars(model)["low_bit_config"] = config
     protect_rope(model)
+    _align(model)
     set_patch_matmuls(model, config.optimize_llm)
     if config.optimize_llm:
         fuse(model, config.kv_cache, keep_float32=config.low_bit is None)

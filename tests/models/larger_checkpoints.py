@@ -1,6 +1,8 @@
 """Fused families on real weights. pytest collects this file only when it is named, as .ci/check-models does."""
 
 import subprocess
+from difflib import SequenceMatcher
+from functools import partial
 
 import pytest
 import torch
@@ -61,10 +63,15 @@ def test_whisper_through_the_pipeline(tmp_path):
     subprocess.run(["espeak-ng", "-s", "140", "-w", tmp_path / "speech.wav", " ".join(TEXTS)], check=True)
     rate, samples = wavfile.read(tmp_path / "speech.wav")
     speech = resample_poly(samples / 2**15, 16000, rate).astype("float32")
-    pipeline = transformers.pipeline("automatic-speech-recognition", "openai/whisper-base")
-    calls = [{}, {"return_timestamps": True}, {"generate_kwargs": {"num_beams": 1}}]
-    expected = [pipeline(speech, **each)["text"] for each in calls]
-    optimize_model(pipeline.model, "sym_int8")
-    assert [pipeline(speech, **each)["text"] for each in calls] == expected and "morning" in expected[0]
-    assert explain(pipeline.model).decode_loop == "engine"
-    assert_fused(pipeline.model)
+    load = partial(transformers.pipeline, "automatic-speech-recognition", "openai/whisper-base")
+    stock, exact, rounded = load(), load(), load()
+    optimize_model(exact.model, None), optimize_model(rounded.model, "sym_int8")
+    for options in ({}, {"return_timestamps": True}, {"generate_kwargs": {"num_beams": 1}}):
+        expected = stock(speech, **options)
+        assert exact(speech, **options) == expected and "morning" in expected["text"]
+        # This voice leaves some words nearly tied, and rounding may tip one of them.
+        words = (each["text"].split() for each in (rounded(speech, **options), expected))
+        assert SequenceMatcher(None, *words).ratio() > 0.9
+    for each in (exact, rounded):
+        assert explain(each.model).decode_loop == "engine"
+        assert_fused(each.model)

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+from functools import partial
 
 import pytest
 import tiny
@@ -10,7 +11,7 @@ import torch
 import transformers
 from tiny import assert_fused, error, exact, result
 
-from ipex_lowbit import optimize_model
+from ipex_lowbit import LowBitConfig, optimize_model
 from ipex_lowbit.backends.cpu import library
 
 
@@ -89,6 +90,20 @@ def test_it_is_still_an_ordinary_model(computed):
     assert computed == [given["attention_mask"].sum()] * 4
     for made in (torch.compile(model, backend="eager"), torch.export.export(model, (), given).module()):
         assert error(result(made, given), result(stock, given)) < 2e-5
+
+
+@pytest.mark.parametrize("low_bit", ["fp16", None])
+def test_a_file_whose_tensors_lie_at_odd_bytes(low_bit, tmp_path):
+    """Early safetensors files, such as roberta-base's, have a header of any length."""
+    (stock := tiny.build("roberta")).save_pretrained(tmp_path)
+    data = (tmp_path / "model.safetensors").read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    (tmp_path / "model.safetensors").write_bytes((end - 6).to_bytes(8, "little") + data[8:end] + b"  " + data[end:])
+    load, given = partial(transformers.AutoModel.from_pretrained, tmp_path), tiny.inputs("roberta")
+    assert any(each.data_ptr() % 4 for each in load().parameters())
+    for model in (optimize_model(load(), low_bit), load(quantization_config=LowBitConfig(low_bit))):
+        assert error(result(model, given), result(stock, given)) < 2e-3
+        assert_fused(model)
 
 
 def test_sentence_transformers(tmp_path, computed):
