@@ -30,11 +30,11 @@ def test_our_cache_layer_covers_the_stock_ones():
 
 def test_output_capturing():
     model, seen = tiny.build("llama", "eager"), []
-    model.model.layers[0].register_forward_pre_hook(lambda *args: seen.append(internals.captures_inner_outputs()))
+    model.model.layers[0].register_forward_pre_hook(lambda *args: seen.append(internals.captured_inner_outputs()))
     for options in ({}, {"output_hidden_states": True}, {"output_attentions": True}):
         model(**tiny.text(), **options)
     hooks = model.model.layers[0].self_attn._forward_hooks.values()
-    assert seen == [False, False, True] and hooks and all(map(internals.is_capturing_hook, hooks))
+    assert seen == [[], [], ["attentions"]] and hooks and all(map(internals.is_capturing_hook, hooks))
 
 
 def test_names():

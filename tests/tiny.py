@@ -282,6 +282,7 @@ def oracle(model):
     stock = dequantize(model)
     if not isinstance(stock, InternVisionModel):
         stock.set_attn_implementation("eager")
+        stock.set_experts_implementation("eager")
     return stock
 
 

@@ -21,6 +21,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "relu_squared": lambda x: F.relu(x).square(),
 }
+_LARGE = 6e4  # It passes any clamp but one at the limit of float16.
 
 
 def _ramp(low: float, high: float, count: int) -> Tensor:
@@ -41,7 +42,7 @@ def identify_activation(function: Any) -> str:
             return name
     module = isinstance(function, nn.Module)
     run = partial(type(function).forward, function) if module else function
-    x = torch.cat([_ramp(-8, 8, 65), _ramp(-1000, 1000, 41)])
+    x = torch.cat([_ramp(-8, 8, 65), _ramp(-1000, 1000, 41), _ramp(-_LARGE, _LARGE, 2)])
     for name, known in ACTIVATIONS.items():
         if not (module and list(function.parameters())) and _agrees(run, x, known(x)):
             return name
@@ -57,11 +58,14 @@ def identify_norm(module: Any) -> tuple[Literal["rms", "layer"], float, float]:
     named = [value for name, value in vars(module).items() if "eps" in name and isinstance(value, int | float)]
     for eps in (named or (1e-5, 1e-6)) if is_plain else ():
         values = {"weight": _ramp(0.5, 1.5, shape[0]), "bias": _ramp(0.3, -0.2, shape[0])}
+        values["weight"][-1:] = _LARGE / 2 / (shape[0] + 1) ** 0.5
         stand_in = copy.copy(module)
         stand_in._parameters = OrderedDict({**module._parameters, **{name: values[name] for name in own}})
         weight, bias = values["weight"] if "weight" in own else 1, values["bias"] if "bias" in own else 0
-        # The second row is small enough for epsilon to matter.
-        x = _ramp(-1, 3, shape[0]) * torch.tensor([[[1.0], [eps**0.5]]], dtype=torch.float32, device="cpu")
+        # The second row is small enough for epsilon to matter. The third is large, and the fourth has one outlier.
+        sizes = torch.tensor([[[1.0], [eps**0.5], [_LARGE / 3], [0]]], dtype=torch.float32, device="cpu")
+        x = _ramp(-1, 3, shape[0]) * sizes
+        x[0, 3, -1:] = 1
         kinds: tuple[tuple[Literal["rms", "layer"], Tensor], ...] = (
             ("rms", x),
             ("layer", x - x.mean(-1, keepdim=True)),

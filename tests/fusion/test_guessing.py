@@ -97,6 +97,21 @@ def test_what_the_probes_numbers_cannot_show_is_not_fused(rule):
     assert report.fused_blocks == 0 and all("none was guessed" in why for why in report.unfused.values())
 
 
+CLAMPING_PARTS = {
+    "a norm's input": ("input_layernorm", lambda forward, x: forward(x.clamp(-1e3, 1e3))),
+    "a norm's output": ("input_layernorm", lambda forward, x: forward(x).clamp(-1e3, 1e3)),
+    "an activation": ("mlp.act_fn", lambda forward, x: forward(x).clamp(-1e4, 1e4)),
+}
+
+
+@pytest.mark.parametrize("place", CLAMPING_PARTS)
+def test_a_clamp_inside_a_norm_or_an_activation_is_seen(place):
+    (name, clamped), model = CLAMPING_PARTS[place], variant(lambda layer, y, positions: y)[1]
+    kind = type(part := model.model.layers[1].get_submodule(name))
+    part.__class__ = type("Clamping", (kind,), {"forward": lambda self, x: clamped(partial(kind.forward, self), x)})
+    assert explain(optimize_model(model, None)).guessed == ["model.layers.0", "model.layers.2"]
+
+
 def test_a_rule_in_one_layer_leaves_the_others_fused():
     model, stock = variant(lambda layer, y, positions: y.clamp(-0.1, 0.1) if layer.self_attn.layer_idx == 2 else y)
     assert torch.equal(greedy(model, tiny.text()), greedy(stock, tiny.text()))

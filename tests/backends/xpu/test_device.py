@@ -42,8 +42,10 @@ def test_repacking_against_gguf(kind):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_every_architecture(family, dtype, device, without_triton):
     model, given = optimize_model(tiny.build(family)), tiny.inputs(family)
-    expected = result(tiny.oracle(model), given)
-    assert error(result(model.to(device, dtype), on(device, given, dtype)), expected) < 0.01
+    expected = result(stock := tiny.oracle(model), given)
+    # A delta net magnifies float16's rounding, in stock too.
+    noise = error(result(stock.half(), given), expected) if family in tiny.RECURRENT else 0
+    assert error(result(model.to(device, dtype), on(device, given, dtype)), expected) < max(0.01, 3 * noise)
     assert_fused(model, name_of(device))
 
 

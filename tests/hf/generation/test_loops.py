@@ -32,7 +32,7 @@ def both(model, given, make_options=dict, **options):
 def held_by(layer):
     if hasattr(layer, "conv_states"):
         return layer.cumulative_length_linear, layer.conv_states, layer.recurrent_states
-    return layer.get_seq_length(), layer.keys, layer.values
+    return () if type(layer).__name__ == "DummyLayer" else (layer.get_seq_length(), layer.keys, layer.values)
 
 
 def assert_same_output(got, expected):
@@ -86,7 +86,9 @@ def test_every_language_model(family):
     model = exact(family)[0]
     if family.startswith("gemma") and family in tiny.DECODERS:
         model.config.final_logit_softcapping = 1.5
-    assert_same_output(*both(model, tiny.inputs(family), min_new_tokens=12, **EVERYTHING))
+    # Gemma 4's plain forward caches its padding too, which the engine leaves out.
+    given = tiny.text(padded=False) if family.startswith("gemma4") else tiny.inputs(family)
+    assert_same_output(*both(model, given, min_new_tokens=12, **EVERYTHING))
     assert_fused(model)
 
 
