@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from .. import transformers_internals as internals
 
+_SWAMPS_SCORES = -1e30  # Any score is lost in a sum with it, and yet the core does not take it for a hidden key.
+
 
 class PaddingMask:
     """What a [batch, columns] attention mask hides, worked out once on the host."""
@@ -81,6 +83,17 @@ class ImplicitMask:
         elif key not in self._built:
             self._built[key] = internals.stock_bidirectional_mask(self.config, x, self.given, sliding)
         return self._built[key]
+
+
+def with_even_blind_rows(mask: Any) -> Any:
+    """In stock, a query whose additive mask hides every key attends to all alike. The native core gives it zeros.
+
+    That is padding's output, which no described model reads. An unknown model may, as GIT does after a text prompt.
+    """
+    if not isinstance(mask, Tensor) or mask.dtype not in (torch.float32, torch.bfloat16) or not mask.numel():
+        return mask
+    blind = mask.amax(-1, keepdim=True) < _SWAMPS_SCORES
+    return mask.masked_fill(blind, _SWAMPS_SCORES) if blind.any() else mask
 
 
 def cache_indices(layer: nn.Module) -> list[int]:

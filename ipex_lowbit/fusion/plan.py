@@ -21,7 +21,7 @@ from ..state.codecs import Codec, default_codec
 from ..state.outliers import outlier_channels
 from .call import LayerCall
 from .guards import Guards
-from .masks import implicit_mask_of
+from .masks import implicit_mask_of, with_even_blind_rows
 from .signature import ENCODER_NAMES, Signature, cache_in
 from .verdicts import Verdicts
 
@@ -233,7 +233,7 @@ class Plan:
                 return self._runner_for(causal, implicit.windows[layer], True)
             mask = implicit.build(layer, call.x, cache_in(arguments))
         call.make_segments(rotary)
-        keys = call.set_mask(mask, bias, op)
+        keys = call.set_mask(with_even_blind_rows(mask) if self.guess else mask, bias, op)
         if mask is None and self.window_is_in_mask and op.window and keys > op.window:
             raise Unsupported("it has more keys than its window, and no mask")
         return self._runner_for(causal, op.window, is_whole)

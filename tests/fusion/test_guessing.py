@@ -53,6 +53,19 @@ def test_a_family_with_a_rule_that_shows_late_stays_stock(reason):
     assert all(any(word in why for word in reason.split("|")) for why in report.unfused.values())
 
 
+def test_even_the_outputs_at_padding_are_stocks(backend):
+    """Nothing says that an unknown model leaves them unread."""
+    model, stock = pair(GUESSED["norms after the branches"](attn_implementation="eager"))
+    assert error(model(**tiny.text()).logits, stock(**tiny.text()).logits) < 2e-5
+    assert_fused(model, backend)
+
+
+def test_a_layer_that_returns_its_cache_stays_stock():
+    sizes = {f"{half}_{name}": 2 for half in ("encoder", "decoder") for name in ("layers", "attention_heads")}
+    config = tf.LEDConfig(**tiny.WORDS, **sizes, d_model=32, encoder_ffn_dim=8, decoder_ffn_dim=8, attention_window=4)
+    assert not explain(optimize_model(tf.LEDModel(config).eval())).guessed
+
+
 def test_a_described_family_is_not_guessed():
     assert not explain(optimize_model(tiny.build("llama"))).guessed
 

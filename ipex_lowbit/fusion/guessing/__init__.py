@@ -44,6 +44,15 @@ class Guess:
 
 def guess(layer: nn.Module) -> Guess:
     """Raises `Unsupported` with the reason, unless a description has passed every check."""
+    try:
+        return _guess(layer)
+    except Unsupported:
+        raise
+    except Exception as error:  # An unknown layer may hold and return anything.
+        raise Unsupported(f"it cannot be probed ({error!r:.200})") from error
+
+
+def _guess(layer: nn.Module) -> Guess:
     live, eager = stand_in_for(layer, Random()), stand_in_for(layer, Random())
     set_option(eager, internals.ATTENTION_SETTING, "eager")
     leaves = Leaves(eager)

@@ -21,8 +21,8 @@ class Event(NamedTuple):
     others: list[Tensor]  # Its other arguments.
 
 
-def is_close(got: Tensor, expected: Tensor, tolerance: float = TOLERANCE) -> bool:
-    return got.shape == expected.shape and relative_error(got, expected) <= tolerance
+def is_close(got: Tensor, expected: Any, tolerance: float = TOLERANCE) -> bool:
+    return got.shape == getattr(expected, "shape", None) and relative_error(got, expected) <= tolerance
 
 
 def trace(leaves: Leaves, run: Callable[[], Any]) -> tuple[list[Event], Any]:
