@@ -77,13 +77,12 @@ extern "C" __declspec(dllimport) int __stdcall SwitchToThread();
 namespace lb {
 namespace {
 
-// A prefetch never faults, so the address may lie past the end of its buffer. Without the empty asm, gcc
-// drops the calls of a function that does nothing but prefetch.
+// A prefetch never faults, so the address may lie past the end of its buffer. A function that does nothing
+// but prefetch must be LB_INLINE, or gcc drops its calls.
 LB_INLINE void prefetch(const void* base, std::int64_t offset) {
   auto* address = reinterpret_cast<const char*>(reinterpret_cast<std::uintptr_t>(base) + offset);
 #if defined(__GNUC__)
   __builtin_prefetch(address, 0, 3);
-  __asm__ volatile("");
 #elif LB_X86
   _mm_prefetch(address, _MM_HINT_T0);
 #endif
@@ -93,7 +92,6 @@ LB_INLINE void prefetch(const void* base, std::int64_t offset) {
 LB_INLINE void prefetch_far(const void* base, std::int64_t offset) {
 #if defined(__GNUC__)
   __builtin_prefetch(reinterpret_cast<const char*>(reinterpret_cast<std::uintptr_t>(base) + offset), 0, 2);
-  __asm__ volatile("");
 #else
   prefetch(base, offset);
 #endif
@@ -103,7 +101,6 @@ LB_INLINE void prefetch_far(const void* base, std::int64_t offset) {
 LB_INLINE void prefetch_once(const void* base, std::int64_t offset) {
 #if defined(__GNUC__)
   __builtin_prefetch(reinterpret_cast<const char*>(reinterpret_cast<std::uintptr_t>(base) + offset), 0, 0);
-  __asm__ volatile("");
 #else
   prefetch(base, offset);
 #endif

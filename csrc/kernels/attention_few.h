@@ -24,7 +24,7 @@ class FewTokenAttention {
   i64 partial_floats() const { return tasks() * a_.rows * stride_; }
 
   // A task fetches the later rows as it goes.
-  void prefetch_first_rows(i64 task) const {
+  LB_INLINE void prefetch_first_rows(i64 task) const {
     const i64 first = task % splits_ * kSplit, count = lesser(kKeysAhead, a_.keys - first);
     const RowRing keys = a_.cache.key_rows(task / splits_).from(first);
     for (i64 at = 0; at < count * keys.stride; at += 64) prefetch(keys.first, at);

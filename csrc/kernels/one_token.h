@@ -17,7 +17,7 @@ struct Streams {
   static constexpr int kDistance = 1024, kLines = ceil_div(kBlockBytes, 64);
   const bool once = prefetch_once_is_fast();
 
-  void begin(const u8* first, i64 stride) const {
+  LB_INLINE void begin(const u8* first, i64 stride) const {
     for (int at = 0; at < kDistance; at += 64)
       for (int s = 0; s < kStreams; ++s) fetch(first, s * stride + at);
   }
