@@ -13,6 +13,7 @@ from .guessing import Guess, guess
 from .proof import prove
 
 _SCALARS = (bool, int, float, str, type(None))
+_MOST_FAILED_GUESSES = 3  # After that many in a row, layers that differ only in their place are not probed.
 
 
 class Verdict(NamedTuple):
@@ -41,11 +42,20 @@ def _judge(layer: nn.Module, is_described: bool) -> Verdict | str:
         return str(why) if is_described else f"{type(layer).__name__} has no description, and none was guessed: {why}"
 
 
+def _key(layer: nn.Module, guards: Guards, in_full: bool) -> tuple[Any, ...]:
+    key: list[Any] = [guards.code, describer_of(layer)]
+    for name, part in layer.named_modules():
+        key += [name, *_settings({each: vars(part)[each] for each in settings_of(part)}, in_full)]
+        key += [(each, tensor.shape) for each, tensor in part._parameters.items() if tensor is not None]
+    return *key, *(pair for config in guards.configs for pair in _settings(config, in_full))
+
+
 class Verdicts:
     """One model's verdicts. Layers with the same classes, code and settings share one."""
 
     def __init__(self) -> None:
         self.known: dict[Any, Verdict | str] = {}
+        self.failures: dict[Any, list[str]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Verdicts, ()
@@ -56,13 +66,12 @@ class Verdicts:
         description = describer and describe(layer)
         if reason := guards.replaced_code():
             raise Unsupported(reason)
-        key: list[Any] = [guards.code, describer]
-        for name, part in layer.named_modules():
-            key += [name, *_settings({each: vars(part)[each] for each in settings_of(part)}, not describer)]
-            key += [(each, tensor.shape) for each, tensor in part._parameters.items() if tensor is not None]
-        key += [pair for config in guards.configs for pair in _settings(config, not describer)]
-        if (verdict := self.known.get(tuple(key))) is None:
-            verdict = self.known[tuple(key)] = isolated(lambda: _judge(layer, describer is not None))
+        if (verdict := self.known.get(key := _key(layer, guards, not describer))) is None:
+            failures = self.failures.setdefault(_key(layer, guards, False), [])
+            if len(failures) >= _MOST_FAILED_GUESSES:
+                raise Unsupported(failures[-1])
+            verdict = self.known[key] = isolated(lambda: _judge(layer, describer is not None))
+            failures[:] = [*failures, verdict] if isinstance(verdict, str) else []
         if isinstance(verdict, str):
             raise Unsupported(verdict)
         return description or describe_with(verdict.guess, layer), verdict  # type: ignore[arg-type]

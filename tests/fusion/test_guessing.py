@@ -13,6 +13,7 @@ from torch import nn
 from transformers.models.llama import modeling_llama as llama
 
 from ipex_lowbit import FallbackWarning, explain, optimize_model
+from ipex_lowbit.fusion import verdicts
 
 TEXT = tiny.TEXT | {"num_hidden_layers": 3}
 GUESSED = {
@@ -129,6 +130,13 @@ def test_a_rule_in_one_layer_leaves_the_others_fused():
     model, stock = variant(lambda layer, y, positions: y.clamp(-0.1, 0.1) if layer.self_attn.layer_idx == 2 else y)
     assert torch.equal(greedy(model, tiny.text()), greedy(stock, tiny.text()))
     assert explain(model).guessed == ["model.layers.0", "model.layers.1"]
+
+
+def test_a_deep_model_that_defeats_the_guess_is_probed_only_a_few_times(monkeypatch):
+    probed, guess = [], verdicts.guess
+    monkeypatch.setattr(verdicts, "guess", lambda layer: probed.append(layer) or guess(layer))
+    model = pair(REFUSED["clamp"](num_hidden_layers=12))[0]
+    assert 0 < len(set(probed)) <= 4 and all("clamp" in why for why in explain(model).unfused.values())
 
 
 def test_a_guess_is_made_again_after_a_change():
