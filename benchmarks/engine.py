@@ -20,7 +20,7 @@ from generation import Rows, load, ratios
 
 from ipex_lowbit import explain, optimize_model
 from ipex_lowbit.backends import cpu
-from ipex_lowbit.fusion.proof import Proofs
+from ipex_lowbit.fusion.verdicts import Verdicts
 from ipex_lowbit.measure.speed import decode_rate, peak_memory, seconds
 from ipex_lowbit.measure.table import table
 
@@ -127,7 +127,7 @@ def proofs(rounds: int) -> Rows:
     with torch.device("meta"):
         large = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_hidden_layers=80)).eval()
     optimize_model(large, None)
-    _, took = time_inside(Proofs, "require", partial(explain, large))
+    _, took = time_inside(Verdicts, "require", partial(explain, large))
     require_engine(large)
     yield {"measure": "proving the 80 layers of a Llama 70B, s", "value": took}
 

@@ -38,3 +38,8 @@ def test_the_stock_loop_stops_the_run(benchmark):
     tiny.greedy(model, tiny.text(), num_beams=2)
     with pytest.raises(RuntimeError, match="stock loop"):
         benchmark("fused").require_engine(model)
+
+
+@pytest.mark.parametrize("name", ["accuracy", "architectures", "engine", "generation", "models", "speed"])
+def test_each_command_still_imports(name, benchmark):
+    assert callable(benchmark(name).main)
