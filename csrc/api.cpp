@@ -90,7 +90,7 @@ i64 lb_linear(i64 level, i64 threads, const Linear* linear, void* input, void* o
 i64 lb_quantize(i64 level, i64 threads, const Linear* target, void* source, DType dtype,
                 const float* importance) {
   Checks checks(kLevels, level, threads);
-  checks.quantize_call(target, {source, dtype});
+  checks.quantize_call(target, {source, dtype}, importance);
   if (checks.status()) return checks.status();
   return kBuilt[level]->quantize(*target, {source, dtype}, importance, int(threads));
 }

@@ -14,9 +14,10 @@ namespace lb {
 using i64 = std::int64_t;
 using u8 = std::uint8_t;
 
-constexpr i64 kAbiVersion = 5;
+constexpr i64 kAbiVersion = 6;
 constexpr i64 kMaxHeadDim = 512, kMaxOutliers = 32, kTwisterWords = 624;
 constexpr i64 kMaxAdapters = 64, kMaxExperts = 4096, kMaxTaps = 16;
+constexpr i64 kFeedbackRank = 32;
 
 enum Level : i64 { kPortable, kAvx2, kAvxVnni, kAvx512Vnni, kLevelCount };
 enum DType : i64 { kF32, kF16, kBF16, kBool };
@@ -58,7 +59,16 @@ enum Format : i64 {
   kFp16,
   kBf16,
   kW8A8,
+  kRot4,
+  kRot3,
+  kIq4Nl,
+  kMxfp4,
+  kQ6K,
+  kQ3K,
+  kQ2K,
 };
+
+static constexpr bool is_rotated(Format format) { return format == kRot4 || format == kRot3; }
 
 enum CacheFormat : i64 { kCacheF32, kCacheF16, kCacheBF16, kCacheInt8, kCacheFp8, kCacheInt4 };
 enum NormKind : i64 { kNoNorm, kRmsNorm, kLayerNorm };
@@ -86,8 +96,10 @@ struct Linear {
   Array weight;    // The dtype counts for kDense only.
   i64 transposed;  // A kDense weight is [cols][rows]. Not for an adapter or an embedding.
   Array bias;
-  const float* input_scale;   // kW8A8: multiplies each input channel before rounding.
+  const float* input_scale;   // kW8A8 and the rotated formats: multiplies each input channel first.
   const float* static_scale;  // kW8A8: the activations' step, or 0 for one step per token.
+  // If given, column j multiplies input input_order[j]. Not for kDense, or with an `input_scale`.
+  const std::int32_t* input_order;
   const Adapter* adapters;
   i64 adapter_count;
 };
@@ -135,7 +147,9 @@ struct Mlp {
 // Each token goes to the `top_k` experts with the highest scores, and gets their sum weighted by the scores.
 struct Experts {
   i64 count, top_k;
-  Mlp first;  // The other experts' matrices and biases follow. A packed matrix starts with a new panel.
+  // The other experts' matrices and biases follow, and so do their input scales for `down`. All share that of
+  // `up`. A packed matrix starts with a new panel.
+  Mlp first;
   Linear router;
   Norm router_norm;  // If given, it takes the place of the sublayer's pre_norm for the router.
   double logit_scale;
@@ -277,6 +291,14 @@ struct Step {
   i64* best;  // If given, it gets the place of each row's first largest logit, or -1 if the row has a NaN.
 };
 
+// How one block of a rotated matrix passes its rounding errors on. formats/rotated.py derives the numbers.
+struct Feedback {
+  float cost[32];                  // How much the square of each column's error counts.
+  float passed_on[32][32];         // [k][j]: the share of column j's error that column k gives up, for j < k.
+  float shift[kFeedbackRank][32];  // What each of the row's sums adds to the weights before they are rounded.
+  float directions[kFeedbackRank][32];  // What each column's error then adds to those sums.
+};
+
 // One token for each row of scores, as torch.multinomial would draw it from the same generator.
 struct Draw {
   const float* scores;
@@ -320,6 +342,8 @@ LB_EXPORT lb::i64 lb_levels();
 LB_EXPORT lb::i64 lb_step(lb::i64 level, lb::i64 threads, const lb::Stack*, const lb::Step*, lb::i64 resume);
 LB_EXPORT lb::i64 lb_linear(lb::i64 level, lb::i64 threads, const lb::Linear*, void* input, void* output,
                             lb::DType dtype, lb::i64 tokens);
+// `importance` has a number for each column, or is null. For a rotated format it is a Feedback for each
+// block.
 LB_EXPORT lb::i64 lb_quantize(lb::i64 level, lb::i64 threads, const lb::Linear* target, void* source,
                               lb::DType dtype, const float* importance);
 LB_EXPORT lb::i64 lb_gather(lb::i64 level, lb::i64 threads, const lb::Linear*, const float* codebook,

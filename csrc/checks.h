@@ -25,10 +25,11 @@ class Checks {
     check_floats(output, tokens);
   }
 
-  void quantize_call(const Linear* target, Array source) {
+  void quantize_call(const Linear* target, Array source, const float* importance) {
     if (!require(target, kNullPointer)) return;
     check_matrix(*target);
-    require(target->format != kDense, kBadFormat);
+    require(within(target->format, kSymInt4, kIq4Nl), kBadFormat);
+    require(importance || !is_rotated(target->format), kNullPointer);
     check_floats(source, true);
   }
 
@@ -78,7 +79,7 @@ class Checks {
   }
 
   void check_matrix(const Linear& matrix) {
-    require(within(matrix.format, kDense, kW8A8), kBadFormat);
+    require(within(matrix.format, kDense, kQ2K), kBadFormat);
     require(is_size(matrix.rows) && is_size(matrix.cols) && fits(matrix.rows, matrix.cols), kBadSize);
     require(within(matrix.transposed, 0, matrix.format == kDense), kBadFlag);
     check_floats(matrix.weight, true);
@@ -91,9 +92,12 @@ class Checks {
     require(within(linear.adapter_count, 0, kMaxAdapters), kBadSize);
     require(linear.adapters || !linear.adapter_count, kNullPointer);
     for (i64 i = 0; !status_ && i < linear.adapter_count; ++i) check_adapter(linear.adapters[i], rows, cols);
-    if (linear.format != kW8A8) return;
-    require(cols <= kMaxW8A8Cols, kBadSize);
-    require(linear.input_scale && linear.static_scale, kNullPointer);
+    const bool is_scaled = linear.format == kW8A8 || is_rotated(linear.format);
+    require(linear.format != kW8A8 || cols <= kMaxW8A8Cols, kBadSize);
+    require(linear.format != kW8A8 || linear.static_scale, kNullPointer);
+    require(!is_scaled || linear.input_scale, kNullPointer);
+    // The order's entries are not read here, at every step. The kernel keeps each within the row.
+    require(!linear.input_order || (!is_scaled && linear.format != kDense), kBadFormat);
   }
 
   void check_adapter(const Adapter& adapter, i64 rows, i64 cols) {
@@ -107,10 +111,10 @@ class Checks {
 
   void check_lookup(const Linear& table, const float* codebook, const i64* ids, i64 count) {
     check_matrix(table);
-    require(table.format != kW8A8, kBadFormat);
+    require(table.format != kW8A8 && !is_rotated(table.format) && !table.input_order, kBadFormat);
     require(!table.transposed, kBadFlag);
     require(within(count, 0, kMaxSize) && fits(count, table.cols), kBadSize);
-    const bool integer_codes = within(table.format, kSymInt4, kFp6);
+    const bool integer_codes = within(table.format, kSymInt4, kFp6) || within(table.format, kIq4Nl, kMxfp4);
     require(codebook || !integer_codes, kNullPointer);
     check_indices(ids, count, table.rows);
   }

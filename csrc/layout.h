@@ -18,7 +18,8 @@ constexpr LayoutEntry kLayout[] = {
     LB_SIZE(Array), LB_FIELD(Array, data), LB_FIELD(Array, dtype),
     LB_SIZE(Linear), LB_FIELD(Linear, format), LB_FIELD(Linear, rows), LB_FIELD(Linear, cols),
         LB_FIELD(Linear, weight), LB_FIELD(Linear, transposed), LB_FIELD(Linear, bias), LB_FIELD(Linear, input_scale),
-        LB_FIELD(Linear, static_scale), LB_FIELD(Linear, adapters), LB_FIELD(Linear, adapter_count),
+        LB_FIELD(Linear, static_scale), LB_FIELD(Linear, input_order), LB_FIELD(Linear, adapters),
+        LB_FIELD(Linear, adapter_count),
     LB_SIZE(Adapter), LB_FIELD(Adapter, a), LB_FIELD(Adapter, b), LB_FIELD(Adapter, scale),
     LB_SIZE(Norm), LB_FIELD(Norm, kind), LB_FIELD(Norm, weight), LB_FIELD(Norm, bias), LB_FIELD(Norm, eps),
         LB_FIELD(Norm, offset),
@@ -89,7 +90,8 @@ constexpr LayoutEntry kLayout[] = {
     LB_CONSTANT(kDense), LB_CONSTANT(kSymInt4), LB_CONSTANT(kAsymInt4), LB_CONSTANT(kSymInt5),
         LB_CONSTANT(kAsymInt5), LB_CONSTANT(kSymInt8), LB_CONSTANT(kNf4), LB_CONSTANT(kFp4),
         LB_CONSTANT(kFp6), LB_CONSTANT(kFp8E4M3), LB_CONSTANT(kFp8E5M2), LB_CONSTANT(kFp16),
-        LB_CONSTANT(kBf16), LB_CONSTANT(kW8A8),
+        LB_CONSTANT(kBf16), LB_CONSTANT(kW8A8), LB_CONSTANT(kRot4), LB_CONSTANT(kRot3), LB_CONSTANT(kIq4Nl),
+        LB_CONSTANT(kMxfp4), LB_CONSTANT(kQ6K), LB_CONSTANT(kQ3K), LB_CONSTANT(kQ2K),
     LB_CONSTANT(kCacheF32), LB_CONSTANT(kCacheF16), LB_CONSTANT(kCacheBF16), LB_CONSTANT(kCacheInt8),
         LB_CONSTANT(kCacheFp8), LB_CONSTANT(kCacheInt4),
     LB_CONSTANT(kNoNorm), LB_CONSTANT(kRmsNorm), LB_CONSTANT(kLayerNorm),
@@ -102,7 +104,7 @@ constexpr LayoutEntry kLayout[] = {
     LB_CONSTANT(kPerChannel), LB_CONSTANT(kPerPair), LB_CONSTANT(kPerPairTwice),
     LB_CONSTANT(kSoftmax), LB_CONSTANT(kSigmoid),
     LB_CONSTANT(kMaxHeadDim), LB_CONSTANT(kMaxOutliers), LB_CONSTANT(kTwisterWords),
-        LB_CONSTANT(kMaxAdapters), LB_CONSTANT(kMaxExperts), LB_CONSTANT(kMaxTaps),
+        LB_CONSTANT(kMaxAdapters), LB_CONSTANT(kMaxExperts), LB_CONSTANT(kMaxTaps), LB_CONSTANT(kFeedbackRank),
     {nullptr, 0, false},
 };
 // clang-format on

@@ -85,7 +85,7 @@ class OpChecks : public Checks {
     if (!require(within(op.count, 1, kMaxExperts) && within(op.top_k, 1, op.count), kBadSize)) return;
     check_mlp(first, width);
     for (const Linear* each : {&first.up, &first.down}) {
-      require(each->format != kW8A8 && !each->adapter_count, kBadFormat);
+      require(each->format != kW8A8 && !each->adapter_count && !each->input_order, kBadFormat);
       require(fits(op.count, each->rows, each->cols), kBadSize);
     }
     check_linear(op.router, op.count, width);

@@ -134,7 +134,9 @@ def explain(model: nn.Module) -> Report:
             if (weight := slot.packed) is not None:
                 matrix = weight.matrix
                 formats[key], counts[id(matrix.tie)] = matrix.format.name, weight.numel()
-                sizes[id(matrix.tie), matrix.device] = matrix.nbytes
+                sizes[id(matrix.tie), matrix.device] = matrix.nbytes + sum(
+                    each.nbytes for each in matrix.scales.values()
+                )
             else:
                 left_float[key] = selection.kept.get(key.removeprefix(prefix), _FLOAT_SINCE)
         if not slots_of(module) and any(parameter.ndim > 1 for parameter in module.parameters(recurse=False)):

@@ -73,6 +73,7 @@ class ExpertsSublayer {
     Mlp made = op_.first;
     skip_experts(made.up, number);
     skip_experts(made.down, number);
+    if (is_rotated(made.down.format)) made.down.input_scale += number * made.down.cols;
     return made;
   }
 
@@ -117,7 +118,7 @@ class ExpertsSublayer {
         team, wave, [](const Group& group) { return group.visits; },
         [&](const Group& group, i64 t) {
           up_.input(0)
-              .part(group.room, group.visits)
+              .part(op_.first.up, group.room, group.visits)
               .put(t, floats(normed_ + schedule_.visits(group)[t].token * stride_));
         });
     each_item(

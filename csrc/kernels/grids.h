@@ -97,5 +97,49 @@ struct Grid<Nf4> {
   }
 };
 
+// A TableGrid has the whole numbers of a rising table, and finds the nearest by halving. A tie goes down.
+template <class Values, int kCodeBits>
+struct TableGrid {
+  static constexpr int kLast = (1 << kCodeBits) - 1;
+  static constexpr float kLow = Values::kTable[0] - Values::kZero,
+                         kHigh = Values::kTable[kLast] - Values::kZero;
+
+  static LB_INLINE I entry(I code) { return bytes_lookup(Values::kTable, code) & 255; }
+  static LB_INLINE F value(I code) { return to_float(entry(code)) + float(-Values::kZero); }
+  static LB_INLINE I code(F x) {
+    // The middles between neighbours are multiples of 1/2. So they compare with x as their doubles do with
+    // the ceiling of 2x, and the sign of a difference of whole numbers gives each bit.
+    const F doubled = (clamp(x, kLow, kHigh) + float(Values::kZero)) * 2.f, near = round(doubled);
+    const I ceiling = truncate(if_less(near, doubled, near + 1.f, near));
+    I found = splat_int(0);
+    unroll<kCodeBits>([&](auto level) LB_LAMBDA {
+      constexpr int kBit = 1 << (kCodeBits - 1 - decltype(level)::value);
+      const I middle = entry(found + splat_int(kBit)) + entry(found + splat_int(kBit - 1));
+      found = found | (shift_right(middle - ceiling, 31) & kBit);
+    });
+    return found;
+  }
+  static LB_INLINE F nearest(F x) { return value(code(x)); }
+};
+
+template <>
+struct Grid<Iq4Nl> : TableGrid<Iq4Values, 4> {
+  static constexpr float kPeak = kLow, kStep = 0.02f, kFirst = 0.8f;
+  static constexpr int kCandidates = 16;
+};
+
+// The rotated formats try each candidate at both ends of the grid.
+template <>
+struct Grid<Rot4> : TableGrid<Rot4Values, 4> {
+  static constexpr float kStep = 0.03f, kFirst = 0.88f;
+  static constexpr int kCandidates = 8;
+};
+
+template <>
+struct Grid<Rot3> : TableGrid<Rot3Values, 3> {
+  static constexpr float kStep = 0.06f, kFirst = 0.88f;
+  static constexpr int kCandidates = 8;
+};
+
 }  // namespace
 }  // namespace lb

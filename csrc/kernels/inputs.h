@@ -3,6 +3,7 @@
 
 #include "../scratch.h"
 #include "codecs.h"
+#include "rotation.h"
 #include "rows.h"
 
 namespace lb {
@@ -28,14 +29,18 @@ constexpr bool kFlipped = kBytesSaturate && Codec::kMaxCode > 128;
 
 class Input {
  public:
-  enum Kind { kFloats, kPerBlock, kPerToken };
+  // With kPerHalf a token's block is followed by a second one, which describes the second half of its codes.
+  enum Kind { kFloats, kPerBlock, kPerHalf, kRotated, kPerToken };
 
   Input() = default;
   explicit Input(const Linear& linear) : linear_(&linear), blocks_(blocks_in(linear.cols)) {
     with_codec(linear.format, [&](auto codec) {
       using Codec = decltype(codec);
       if constexpr (Codec::kInteger) {
-        kind_ = Codec::kRowScale ? kPerToken : kPerBlock;
+        kind_ = Codec::kRowScale    ? kPerToken
+                : Codec::kRotated   ? kRotated
+                : Codec::kParts > 1 ? kPerHalf
+                                    : kPerBlock;
         zero_ = Codec::kZero;
         flipped_ = kFlipped<Codec>;
       }
@@ -58,10 +63,11 @@ class Input {
     }
   }
 
-  // An input of its own for some tokens, in this one's room from token `first` on. It may take the room of up
-  // to kTileTokens - 1 tokens more.
-  Input part(i64 first, i64 tokens) const {
+  // An input of its own for some tokens of one expert, in this one's room from token `first` on. It may take
+  // the room of up to kTileTokens - 1 tokens more.
+  Input part(const Linear& expert, i64 first, i64 tokens) const {
     Input made = *this;
+    made.linear_ = &expert;
     made.tile_ = tile_for(tokens);
     kind_ == kFloats ? void(made.floats_ += first * stride_)
                      : void(made.rounded_ += first * blocks_ * span());
@@ -81,19 +87,26 @@ class Input {
   bool serves(const Input& other) const {
     if (kind_ != other.kind_ || zero_ != other.zero_) return false;
     const Linear &a = *linear_, &b = *other.linear_;
-    return kind_ != kPerToken || (*a.static_scale == *b.static_scale &&
-                                  !std::memcmp(a.input_scale, b.input_scale, a.cols * sizeof(float)));
+    auto same = [&](const auto* x, const auto* y) {
+      return x == y || (x && y && !std::memcmp(x, y, a.cols * sizeof *x));
+    };
+    if (kind_ == kPerToken && *a.static_scale != *b.static_scale) return false;
+    return kind_ == kPerToken || kind_ == kRotated ? same(a.input_scale, b.input_scale)
+                                                   : same(a.input_order, b.input_order);
   }
+
+  // Whether `put_block` serves a linear. Any other needs the whole row, for its scale or for its order.
+  static bool takes_blocks(const Linear& linear) { return linear.format != kW8A8 && !linear.input_order; }
 
   void put(i64 token, Array from) const {
     const i64 cols = linear_->cols;
     if (kind_ == kPerToken) return put_token(token, from);
+    if (linear_->input_order) return put_in_order(token, from);
     const Row row = row_of(token);
     for (i64 i = 0; i < cols; i += kBlockCols)
       put_block(row, i / kBlockCols, load(from, i, cols), load(from, i + kLanes, cols));
   }
 
-  // Not for kPerToken, whose scale needs the whole row.
   LB_INLINE void put_block(i64 token, i64 block, F low, F high) const {
     put_block(row_of(token), block, low, high);
   }
@@ -105,7 +118,7 @@ class Input {
   };
 
   LB_INLINE bool flipped() const { return kBytesSaturate && flipped_; }
-  LB_INLINE i64 span() const { return flipped() ? 2 : 1; }
+  LB_INLINE i64 span() const { return flipped() || kind_ == kPerHalf ? 2 : 1; }
 
   LB_INLINE Row row_of(i64 token) const {
     return kind_ == kFloats ? Row{row(token), nullptr} : Row{nullptr, blocks(token)};
@@ -117,9 +130,58 @@ class Input {
       store(row.floats + block * kBlockCols + kLanes, high);
       return;
     }
-    const float scale = max_of(max(abs(low), abs(high))) * (1 / 127.f), gain = inverse(scale);
     RoundedBlock* out = row.blocks + block * block_stride();
+    if (kind_ == kRotated) return put_rotated(*out, block * kBlockCols, low, high);
+    const float scale = max_of(max(abs(low), abs(high))) * (1 / 127.f), gain = inverse(scale);
+    if (kind_ == kPerHalf) return put_halves(out, scale, round(low * gain), round(high * gain));
     describe(*out, scale, sum_of(write_codes(out, low * gain, high * gain)));
+  }
+
+  LB_INLINE void put_halves(RoundedBlock* out, float scale, F low, F high) const {
+    write_codes(out, low, high);
+    describe(out[0], scale, sum_of(low));
+    describe(out[1], scale, sum_of(high));
+  }
+
+  // Rotated activations have no outliers, so seven bits lose no more than eight do otherwise.
+  LB_INLINE void put_rotated(RoundedBlock& out, i64 column, F low, F high) const {
+    const Array scales = floats(linear_->input_scale);
+    low = low * load(scales, column, linear_->cols);
+    high = high * load(scales, column + kLanes, linear_->cols);
+    rotate_block(low, high);
+    const float scale = max_of(max(abs(low), abs(high))) * (1 / 63.f), gain = inverse(scale);
+    low = round(low * gain);
+    high = round(high * gain);
+    store_i8(out.codes, truncate(low));
+    store_i8(out.codes + kLanes, truncate(high));
+    F sums = low + high;
+    sums = sums + swap_lanes<8>(sums);
+    sums = sums + swap_lanes<4>(sums);
+    sums = sums + swap_lanes<1>(sums);
+    float pairs[kLanes];  // Lanes 0 and 2 have the sums for NarrowDot's two offsets.
+    store(pairs, sums);
+    describe(out, scale * kRotationGain, pairs[0] + pairs[2]);
+    if (kBytesSaturate && !std::isnan(out.scale)) {
+      const std::int16_t offsets[] = {std::int16_t(-zero_ * int(pairs[0])),
+                                      std::int16_t(-zero_ * int(pairs[2]))};
+      std::memcpy(&out.offset, offsets, sizeof offsets);
+    }
+  }
+
+  LB_NOINLINE void put_in_order(i64 token, Array from) const {
+    const i64 cols = linear_->cols;
+    const Row row = row_of(token);
+    auto gather = [&](auto zero) LB_LAMBDA {
+      const auto* source = static_cast<const decltype(zero)*>(from.data);
+      for (i64 i = 0; i < cols; i += kBlockCols) {
+        decltype(zero) picked[kBlockCols] = {};
+        for (i64 k = 0; k < lesser(kBlockCols, cols - i); ++k)
+          picked[k] = source[lesser(std::uint32_t(linear_->input_order[i + k]), cols - 1)];
+        put_block(row, i / kBlockCols, load(Array{picked, from.dtype}),
+                  load(Array{picked + kLanes, from.dtype}));
+      }
+    };
+    from.dtype == kF32 ? gather(0.f) : gather(std::uint16_t(0));
   }
 
   // The first block describes the whole token.

@@ -18,8 +18,15 @@ constexpr i64 kExpandFrom = 24;
 // The codecs that are cheap enough to decode in a tile of several tokens. The others do so for one token
 // only.
 template <class Codec>
-constexpr bool kDecodesInTile = !Codec::kInteger || std::is_same_v<Codec, Uniform<4, false>> ||
-                                std::is_same_v<Codec, Uniform<8, false>> || std::is_same_v<Codec, W8A8>;
+constexpr bool kDecodesInTile =
+    !Codec::kInteger || std::is_same_v<Codec, Uniform<4, false>> ||
+    std::is_same_v<Codec, Uniform<8, false>> || std::is_same_v<Codec, W8A8> || std::is_same_v<Codec, Rot4>;
+
+// Half a block has four groups, so its Dot must not sum more than that in int16.
+template <class Codec>
+constexpr int kDotClass = dot_class(Codec::kParts > 1 && Codec::kMaxCode < 32 ? 32 : Codec::kMaxCode);
+template <class Codec>
+using DotFor = std::conditional_t<Codec::kRotated, NarrowDot, Dot<kDotClass<Codec>>>;
 
 // A range of memory that a tile prefetches while it computes: `step` bytes with each block. A tile calls
 // `at_block` once per block, and `at_group` with each eighth of each panel's block.
@@ -35,24 +42,26 @@ struct Ahead {
 template <class Codec, int kTokens, int kPanels, class Fetcher>
 LB_NOINLINE void integer_tile(const u8* weights, i64 panel_stride, i64 blocks, const RoundedBlock* x,
                               i64 x_stride, float* out, Fetcher ahead) {
-  constexpr int kSpan = kFlipped<Codec> ? 2 : 1;
+  constexpr int kSpan = kFlipped<Codec> ? 2 : Codec::kParts, kPartGroups = kGroups / Codec::kParts;
   F sums[kTokens][kPanels];
-  Dot<Codec::kMaxCode> dots[kTokens][kPanels];
+  DotFor<Codec> dots[kTokens][kPanels];
   auto each_sum = [&](auto body) LB_LAMBDA {
     unroll<kTokens>([&](auto t) LB_LAMBDA { unroll<kPanels>([&](auto p) LB_LAMBDA { body(t, p); }); });
   };
-  auto start = [&](auto t, auto p)
-                   LB_LAMBDA { dots[t][p].start(Codec::kHasMinimum ? 0 : x[kSpan * t].offset); };
+  auto start = [&](int part) LB_LAMBDA {
+    each_sum([&](auto t, auto p)
+                 LB_LAMBDA { dots[t][p].start(Codec::kHasMinimum ? 0 : x[kSpan * t + part].offset); });
+  };
   const RoundedBlock* const first = x;
-  const u8* block = weights + Codec::kPanelHeader;
+  const u8* block = weights + header_bytes<Codec>(blocks);
 
   each_sum([&](auto t, auto p) LB_LAMBDA { sums[t][p] = zeros(); });
-  if constexpr (Codec::kRowScale) each_sum(start);
+  if constexpr (Codec::kRowScale) start(0);
   for (i64 b = 0; b < blocks; ++b, block += Codec::kBytes, x += x_stride) {
     ahead.at_block(b);
-    if constexpr (!Codec::kRowScale) each_sum(start);
     unroll<kGroups>([&](auto g) LB_LAMBDA {
-      constexpr int kGroup = decltype(g)::value;
+      constexpr int kGroup = decltype(g)::value, kPart = kGroup / kPartGroups;
+      if constexpr (!Codec::kRowScale && kGroup % kPartGroups == 0) start(kPart);
       I codes[kPanels];
       unroll<kPanels>([&](auto p) LB_LAMBDA {
         ahead.at_group(block + p * panel_stride, kGroup);
@@ -67,15 +76,17 @@ LB_NOINLINE void integer_tile(const u8* weights, i64 panel_stride, i64 blocks, c
           dots[t][p].template add<kGroup>(codes[p], word);
         }
       });
+      if constexpr (!Codec::kRowScale && (kGroup + 1) % kPartGroups == 0) {
+        each_sum([&](auto t, auto p) LB_LAMBDA {
+          const u8 *panel = weights + p * panel_stride, *own = block + p * panel_stride;
+          const RoundedBlock& input = x[kSpan * t + kPart];
+          sums[t][p] = fma(to_float(dots[t][p].total()), scale_of<Codec>(panel, b, own, kPart) * input.scale,
+                           sums[t][p]);
+          if constexpr (Codec::kHasMinimum)
+            sums[t][p] = fma(minimum_of<Codec>(panel, b, own, kPart), splat(input.sum), sums[t][p]);
+        });
+      }
     });
-    if constexpr (!Codec::kRowScale) {
-      each_sum([&](auto t, auto p) LB_LAMBDA {
-        const u8* own = block + p * panel_stride;
-        sums[t][p] = fma(to_float(dots[t][p].total()), Codec::scale(own) * x[kSpan * t].scale, sums[t][p]);
-        if constexpr (Codec::kHasMinimum)
-          sums[t][p] = fma(Codec::minimum(own), splat(x[kSpan * t].sum), sums[t][p]);
-      });
-    }
   }
   each_sum([&](auto t, auto p) LB_LAMBDA {
     if constexpr (Codec::kRowScale) {
@@ -232,7 +243,7 @@ inline void multiply_dense(const Linear& linear, i64 first_row, const Input& inp
 }
 
 // The scratch memory that `multiply_strip` needs.
-constexpr i64 expanded_bytes(i64 cols) { return 2 * panel_bytes<Expanded<255, true>>(cols); }
+constexpr i64 expanded_bytes(i64 cols) { return 2 * panel_bytes<Expanded<255, true, 2, false>>(cols); }
 
 // out[token][0..31] = rows first_row.. of the linear, with its bias. `first_row` is a multiple of 16. Outputs
 // past the last row hold no meaning.
@@ -249,11 +260,13 @@ LB_NOINLINE void multiply_strip(const Linear& linear, i64 first_row, const Input
     const i64 next_bytes = greater(0, lesser(2, panels_left - 2)) * bytes;
     if constexpr (Codec::kInteger) {
       if (!kDecodesInTile<Codec> || (!Codec::kRowScale && tokens >= kExpandFrom)) {
-        using Wide = Expanded<dot_class(Codec::kMaxCode), Codec::kHasMinimum>;
+        using Wide =
+            Expanded<kDotClass<Codec>, Codec::kHasMinimum, Codec::kParts, kBytesSaturate && Codec::kRotated>;
+        const u8* first = weights + header_bytes<Codec>(blocks);
         for (i64 p = 0; p < 2; ++p)
           for (i64 b = 0; b < blocks; ++b)
-            Wide::template fill<Codec>(expanded + (p * blocks + b) * Wide::kBytes,
-                                       weights + p * stride + b * Codec::kBytes);
+            Wide::template fill<Codec>(expanded + (p * blocks + b) * Wide::kBytes, weights + p * stride, b,
+                                       first + p * stride + b * Codec::kBytes);
         return multiply_panels<Wide>(expanded, blocks * Wide::kBytes, blocks, input, tokens, out, next,
                                      next_bytes, destinations);
       }

@@ -17,7 +17,8 @@ class MlpSublayer {
     up_.allocate(arena, frame.chunk);
     down_.allocate(arena, frame.chunk, /*shared=*/true);
     multiplier_ = Multiplier(arena, frame.chunk, greater(op.up.cols, width_));
-    if (op.down.format == kW8A8) unrounded_ = arena.take<float>(frame.chunk * strips_in(width_) * kStrip);
+    if (!Input::takes_blocks(op.down))
+      unrounded_ = arena.take<float>(frame.chunk * strips_in(width_) * kStrip);
     if (op.output_gate) gains_ = arena.take<float>(frame.chunk);
   }
 

@@ -3,42 +3,12 @@
 
 #include <type_traits>
 
+#include "columns.h"
+#include "feedback.h"
 #include "grids.h"
-#include "rows.h"
 
 namespace lb {
 namespace {
-
-struct Columns {
-  F at[kBlockCols];
-
-  Columns(const Linear& shape, Array source, i64 panel, i64 first_col) {
-    for (int half = 0; half < kBlockCols; half += kLanes) {
-      auto row = [&](int lane) LB_LAMBDA {
-        const i64 index = panel * kLanes + lane;
-        return index < shape.rows ? load(advance(source, index * shape.cols), first_col + half, shape.cols)
-                                  : zeros();
-      };
-      transpose(row, [&](int k, F column) LB_LAMBDA { at[half + k] = column; });
-    }
-  }
-
-  template <class Op>
-  F fold(F start, Op op) const {
-    for (const F& column : at) start = op(start, column);
-    return start;
-  }
-  F lowest() const {
-    return fold(at[0], [](F a, F b) LB_LAMBDA { return min(a, b); });
-  }
-  F highest() const {
-    return fold(at[0], [](F a, F b) LB_LAMBDA { return max(a, b); });
-  }
-  F largest() const { return max(abs(lowest()), abs(highest())); }
-  bool finite() const {
-    return sum_of(fold(zeros(), [](F a, F b) LB_LAMBDA { return fma(b, zeros(), a); })) == 0;
-  }
-};
 
 struct Fit {
   F scale, minimum;
@@ -89,28 +59,6 @@ Fit search(const Columns& block, const float* importance) {
   return {scale * peak, fma(minimum, peak, origin)};
 }
 
-// Stores the code of each column, code(k), where Codec::stored finds it.
-template <class Codec, class Code>
-void write_codes(u8* block, Code code) {
-  constexpr int kBits = Codec::kBits, kExtra = kBits - 4;
-  I planes[kBits];
-  for (I& plane : planes) plane = splat_int(0);
-  for (int k = 0; k < kBlockCols; ++k) {
-    const int group = k / 4;
-    auto place = [&](int plane, I value, int bit) {
-      planes[plane] = planes[plane] | shift_left(value, 8 * (k % 4) + bit);
-    };
-    const I value = code(k);
-    if constexpr (kBits == 8) {
-      place(group, value, 0);
-    } else {
-      place(group / 2, value & 15, 4 * (group % 2));
-      if constexpr (kExtra > 0) place(4 + group * kExtra / 8, shift_right(value, 4), group * kExtra % 8);
-    }
-  }
-  for (int plane = 0; plane < kBits; ++plane) store_int(block + Codec::kHeader + 64 * plane, planes[plane]);
-}
-
 // Stores 8-bit codes. Ties round away from zero, which makes the codes those of GGUF's Q8_0.
 template <class Codec>
 void write_bytes(u8* out, const Columns& block, F scale) {
@@ -120,8 +68,6 @@ void write_bytes(u8* out, const Columns& block, F scale) {
     return truncate(x + with_sign(splat(0.49999997f), x)) + splat_int(128);
   });
 }
-
-inline bool fits_f16(F a) { return max_of(abs(a)) <= kMaxF16; }
 
 // Packs one block, and returns false if its values are too large for the format.
 template <class Codec>
@@ -182,8 +128,14 @@ inline Status quantize(const Linear& target, Array source, const float* importan
   with_codec(target.format, [&](auto codec) {
     Team::run(threads, [&](Team& team) {
       team.each(ceil_div(target.rows, kLanes), [&](i64 panel) {
-        if (const Status status = pack_panel<decltype(codec)>(target, source, importance, panel))
-          result = status;
+        using Codec = decltype(codec);
+        Status status = kBadFormat;
+        if constexpr (std::is_same_v<Codec, Rot4> || std::is_same_v<Codec, Rot3>) {
+          status = pack_rotated_panel<Codec>(target, source, importance, panel);
+        } else if constexpr (!Codec::kSuperBytes && !std::is_same_v<Codec, Mxfp4>) {
+          status = pack_panel<Codec>(target, source, importance, panel);
+        }
+        if (status) result = status;
       });
     });
   });

@@ -37,7 +37,7 @@ class Readers {
   Readers part(const Linear& linear, i64 first, i64 tokens) const {
     Readers made = *this;
     made.linears_[0] = &linear;
-    made.inputs_[0] = inputs_[0].part(first, tokens);
+    made.inputs_[0] = inputs_[0].part(linear, first, tokens);
     return made;
   }
 
@@ -50,7 +50,7 @@ class Readers {
     for (int i = 0; i < distinct_; ++i) inputs_[i].put(token, from);
   }
 
-  // Not if any input is kPerToken.
+  // Only for linears that `Input::takes_blocks`.
   LB_INLINE void put_block(i64 token, i64 block, F low, F high) const {
     for (int i = 0; i < distinct_; ++i) inputs_[i].put_block(token, block, low, high);
   }

@@ -115,6 +115,14 @@ LB_INLINE __m256 every_other(F a) {
 }
 LB_INLINE F evens(F a, F b) { return {every_other<0x88>(a), every_other<0x88>(b)}; }
 LB_INLINE F odds(F a, F b) { return {every_other<0xdd>(a), every_other<0xdd>(b)}; }
+template <int kDistance>
+LB_INLINE F swap_lanes(F a) {
+  if constexpr (kDistance == 8) return {a.hi, a.lo};
+  if constexpr (kDistance == 4)
+    return {_mm256_permute2f128_ps(a.lo, a.lo, 1), _mm256_permute2f128_ps(a.hi, a.hi, 1)};
+  constexpr int kPattern = kDistance == 1 ? 0xb1 : 0x4e;
+  return {_mm256_shuffle_ps(a.lo, a.lo, kPattern), _mm256_shuffle_ps(a.hi, a.hi, kPattern)};
+}
 // Transposes eight registers in place.
 LB_INLINE void transpose_block(__m256* rows) {
   auto quads = [&](const __m256* four, __m256* out) LB_LAMBDA {
@@ -166,19 +174,21 @@ struct Dot {
   LB_INLINE I total() const { return sum; }
 };
 
+using NarrowDot = Dot<64>;
+
 #else
 
 constexpr bool kBytesSaturate = true;
 constexpr int dot_class(int max_code) {
-  return max_code <= 16 ? 16 : max_code <= 32 ? 32 : max_code <= 128 ? 128 : 255;
+  return max_code <= 16 ? 16 : max_code <= 32 ? 32 : max_code <= 64 ? 64 : max_code <= 128 ? 128 : 255;
 }
 
-// A maddubs result is at most 2 * kMaxCode * 127, so eight of them fit in int16 for 4-bit codes, and four for
-// 5-bit ones. Full-byte codes could saturate a single result, so they are passed as the signed operand, and
-// the activations' magnitudes as the unsigned one.
+// A maddubs result is at most 2 * kMaxCode * 127, so eight of them fit in int16 for 4-bit codes, four for
+// 5-bit ones and two for 6-bit ones. Full-byte codes could saturate a single result, so they are passed as
+// the signed operand, and the activations' magnitudes as the unsigned one.
 template <int kMaxCode>
 struct Dot {
-  static constexpr int kRun = kMaxCode <= 16 ? 8 : kMaxCode <= 32 ? 4 : 1;
+  static constexpr int kRun = kMaxCode <= 16 ? 8 : kMaxCode <= 32 ? 4 : kMaxCode <= 64 ? 2 : 1;
   I sum, run;
 
   LB_INLINE void start(int offset) { sum = splat_int(offset); }
@@ -205,6 +215,30 @@ struct Dot {
       LB_PIN(pairs);
       run = pairs;
     }
+  }
+};
+
+// The int16 sums start from their offsets and may wrap around on the way. Each ends as the sum of sixteen
+// products of a centred code and an activation, at most 16 * 32 * 63 = 32256, so a whole block stays in
+// int16.
+struct NarrowDot {
+  I run;
+
+  LB_INLINE void start(int offsets) { run = splat_int(offsets); }
+  template <int kGroup>
+  LB_INLINE void add(I codes, I x) {
+    add_half(run.lo, codes.lo, x.lo);
+    add_half(run.hi, codes.hi, x.hi);
+  }
+  LB_INLINE I total() const {
+    const __m256i ones = _mm256_set1_epi16(1);
+    return {_mm256_madd_epi16(run.lo, ones), _mm256_madd_epi16(run.hi, ones)};
+  }
+
+  static LB_INLINE void add_half(__m256i& run, __m256i codes, __m256i x) {
+    __m256i pairs = _mm256_add_epi16(run, _mm256_maddubs_epi16(codes, x));
+    LB_PIN(pairs);
+    run = pairs;
   }
 };
 

@@ -87,6 +87,12 @@ LB_INLINE F odds(F a, F b) {
   const __m512i lanes = _mm512_setr_epi32(1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31);
   return {_mm512_permutex2var_ps(a.v, lanes, b.v)};
 }
+template <int kDistance>
+LB_INLINE F swap_lanes(F a) {
+  constexpr int kPattern = kDistance == 1 || kDistance == 4 ? 0xb1 : 0x4e;
+  if constexpr (kDistance < 4) return {_mm512_shuffle_ps(a.v, a.v, kPattern)};
+  return {_mm512_shuffle_f32x4(a.v, a.v, kPattern)};
+}
 template <class Op>
 LB_INLINE float reduce(F a, Op op) {
   a = op(a, F{_mm512_shuffle_f32x4(a.v, a.v, 0x4e)});
@@ -120,6 +126,8 @@ struct Dot {
   }
   LB_INLINE I total() const { return {sum}; }
 };
+
+using NarrowDot = Dot<64>;
 
 }  // namespace
 }  // namespace lb

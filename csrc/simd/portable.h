@@ -144,6 +144,11 @@ inline F evens(F a, F b) {
 inline F odds(F a, F b) {
   return lanes<F>([&](int i) { return (i < 8 ? a : b).v[2 * i % 16 + 1]; });
 }
+// Lane i gets the value of lane i XOR kDistance, which is 1, 2, 4 or 8.
+template <int kDistance>
+inline F swap_lanes(F a) {
+  return lanes<F>([&](int i) { return a.v[i ^ kDistance]; });
+}
 template <class Op>
 inline float reduce(F a, Op op) {
   for (int step = 8; step; step /= 2) a = op(a, lanes<F>([&](int i) { return a.v[i ^ step]; }));
@@ -220,6 +225,10 @@ struct Dot {
   }
   I total() const { return sum; }
 };
+
+// A `Dot` for codes within 32 of their zero point, and activations of at most 63. Where bytes saturate, its
+// `offset` is two int16: one for the first two columns of every group, and one for the last two.
+using NarrowDot = Dot<64>;
 
 }  // namespace
 }  // namespace lb

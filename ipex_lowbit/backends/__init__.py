@@ -57,7 +57,8 @@ def embedding(operand: Operand, ids: Tensor) -> Tensor:
 def quantize(format: Format, weights: Tensor, importance: Tensor | None = None) -> Tensor:
     """Packs a matrix on the CPU, whatever its device, so that a checkpoint does not depend on the device."""
     on_host = weights.cpu() if weights.dtype in cpu.DTYPES else weights.cpu().float()
-    packed = cpu.quantize(format, on_host, importance) if cpu.serves(on_host) else format.quantize(on_host, importance)
+    is_native = format.has_native_quantizer and cpu.serves(on_host)
+    packed = cpu.quantize(format, on_host, importance) if is_native else format.quantize(on_host, importance)
     return packed.to(weights.device)
 
 

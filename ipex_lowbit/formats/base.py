@@ -33,6 +33,9 @@ class Format(ABC):
     code_bits: int
     block_bytes: int  # This size covers all 16 rows of a block, scales included.
     panel_header = 0
+    version = 1  # This is the first version of the checkpoint format that has it.
+    has_native_quantizer = True
+    scales_inputs = False  # Each matrix has an `input_scale`, so it can be no embedding.
 
     @property
     def bits_per_weight(self) -> float:

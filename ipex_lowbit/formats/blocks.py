@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .base import BLOCK, PANEL, Format, TooLarge, pick_rows
+from .planes import pack_codes, unpack_codes
 from .search import Search, inverse
 
 
@@ -18,26 +19,20 @@ class Codes(NamedTuple):
     minimums: Tensor | None = None
 
 
-def _pack_fields(fields: Tensor, bits: int) -> Tensor:
-    """Packs neighbours along the second-last dimension into bytes, the first in the lowest bits."""
-    parts = fields.unflatten(-2, (-1, 8 // bits)).unbind(-2)
-    packed = parts[0]
-    for index, part in enumerate(parts[1:], 1):
-        packed = packed | (part << index * bits)
-    return packed
-
-
-def _unpack_fields(packed: Tensor, bits: int) -> Tensor:
-    return torch.stack([(packed >> at) & (2**bits - 1) for at in range(0, 8, bits)], -2).flatten(-3, -2)
-
-
 class BlockFormat(Format):
-    """Stores a block as [16 scales][16 minimums, if any][codes]. The codes interleave the rows, `run` columns each."""
+    """Stores a block as [16 scales][16 minimums, if any][codes]."""
 
     def __init__(
-        self, name: str, values: Sequence[float], search: Search | None, *, minimum: bool = False, run: int = 4
+        self,
+        name: str,
+        values: Sequence[float],
+        search: Search | None,
+        *,
+        minimum: bool = False,
+        run: int = 4,
+        version: int = 1,
     ) -> None:
-        self.name, self.search, self.has_minimum, self.run = name, search, minimum, run
+        self.name, self.search, self.has_minimum, self.run, self.version = name, search, minimum, run, version
         self.code_bits = (len(values) - 1).bit_length()
         self.header = 2 * PANEL * (1 + minimum)
         self.block_bytes = self.header + PANEL * BLOCK * self.code_bits // 8
@@ -93,26 +88,18 @@ class BlockFormat(Format):
         """Packs codes, whose rows must fill whole panels, into [panels, bytes]."""
         fp16_fields = [part.unflatten(0, (-1, PANEL)).transpose(1, 2) for part in matrix[1:] if part is not None]
         header = torch.cat(fp16_fields, -1).contiguous().view(torch.uint8)
-        return torch.cat([header, self._pack_codes(matrix.codes)], -1).flatten(1)
+        return torch.cat([header, pack_codes(matrix.codes, self.code_bits, self.run)], -1).flatten(1)
 
     def unpack(self, panels: Tensor, ids: Tensor | None = None) -> Codes:
         blocks = panels.unflatten(1, (-1, self.block_bytes))
         fp16_fields = blocks[..., : self.header].view(torch.float16).split(PANEL, -1)
-        codes = self._unpack_codes(blocks[..., self.header :], ids)
+        codes = unpack_codes(blocks[..., self.header :], ids, self.code_bits, self.run)
         return Codes(codes, *(pick_rows(part.transpose(1, 2), ids) for part in fp16_fields))
 
-    def _pack_codes(self, codes: Tensor) -> Tensor:
-        planes = codes.unflatten(2, (-1, self.run))
-        if self.code_bits < 8:
-            high = [_pack_fields(planes >> 4, self.code_bits - 4)] if self.code_bits > 4 else []
-            planes = torch.cat([_pack_fields(planes & 15, 4), *high], -2)
-        return planes.unflatten(0, (-1, PANEL)).permute(0, 2, 3, 1, 4).flatten(2)
 
-    def _unpack_codes(self, stored: Tensor, ids: Tensor | None) -> Tensor:
-        planes = pick_rows(stored.unflatten(2, (-1, PANEL, self.run)).permute(0, 3, 1, 2, 4), ids)
-        if self.code_bits == 8:
-            return planes.flatten(2)
-        codes = _unpack_fields(planes[..., :4, :], 4)
-        if self.code_bits > 4:
-            codes = codes | (_unpack_fields(planes[..., 4:, :], self.code_bits - 4) << 4)
-        return codes.flatten(2)
+class TableFormat(BlockFormat):
+    """Its values are whole numbers that rise with their codes. A tie goes to the lower one, as in the native core."""
+
+    def nearest_codes(self, x: Tensor) -> Tensor:
+        values = self.codebook_on(x.device)
+        return torch.bucketize(x, (values[1:] + values[:-1]) / 2).to(torch.uint8)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from .base import BLOCK, PANEL, pick_rows
 from .blocks import BlockFormat, Codes
+from .planes import pack_codes, unpack_codes
 from .search import Search, inverse
 
 
@@ -38,6 +39,7 @@ class RowInt8Format(UniformFormat):
     """Stores one float32 scale per row, at the start of each panel."""
 
     panel_header = 4 * PANEL
+    scales_inputs = True
 
     def __init__(self, name: str) -> None:
         super().__init__(name, 8)
@@ -49,10 +51,10 @@ class RowInt8Format(UniformFormat):
 
     def pack(self, matrix: Codes) -> Tensor:
         scales = matrix.scales.reshape(-1, PANEL).contiguous().view(torch.uint8)
-        return torch.cat([scales, self._pack_codes(matrix.codes).flatten(1)], 1)
+        return torch.cat([scales, pack_codes(matrix.codes, 8).flatten(1)], 1)
 
     def unpack(self, panels: Tensor, ids: Tensor | None = None) -> Codes:
-        codes = self._unpack_codes(panels[:, self.panel_header :].unflatten(1, (-1, self.block_bytes)), ids)
+        codes = unpack_codes(panels[:, self.panel_header :].unflatten(1, (-1, self.block_bytes)), ids, 8)
         return Codes(codes, pick_rows(panels[:, : self.panel_header].view(torch.float32), ids)[:, None])
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import hashlib
 import weakref
 from dataclasses import dataclass
 from typing import Any
@@ -11,14 +12,36 @@ from torch import Tensor
 
 from .base import PANEL, Format, ceil_div
 
-W8A8_SCALES = ("input_scale", "static_scale")
+SCALE_DTYPES = {"input_scale": torch.float32, "static_scale": torch.float32, "input_order": torch.int32}
+
+
+def scale_shapes(
+    format: Format, cols: int, groups: int | None = None, ordered: bool = False
+) -> dict[str, tuple[int, ...]]:
+    """Returns the shapes of a matrix's `scales`. `groups` counts the experts of a stack if each has its own input."""
+    if format.name == "w8a8":
+        return {"input_scale": (cols,), "static_scale": (1,)}
+    if format.scales_inputs:
+        return {"input_scale": (cols,) if groups is None else (groups, cols)}
+    return {"input_order": (cols,)} if ordered else {}
+
+
+def _check_order(format: Format, order: Tensor, cols: int) -> None:
+    if format.scales_inputs:
+        raise ValueError(f"a {format} matrix takes no input_order")
+    if type(order) is Tensor and order.is_cpu and not torch.compiler.is_compiling():
+        every = torch.arange(cols, dtype=torch.int32, device="cpu")
+        if order.dtype != torch.int32 or not torch.equal(order.sort().values, every):
+            raise ValueError(f"its input_order does not hold each number below {cols} once, as int32")
 
 
 class PackedMatrix:
     """Holds a quantized matrix. Its values never change, so copies share its bytes and running kernels can rely on it.
 
     A w8a8 matrix has two float32 `scales`: `input_scale` multiplies each input channel before the input is rounded, and
-    `static_scale` is the step of that rounding, or 0 for a step per token.
+    `static_scale` is the step of that rounding, or 0 for a step per token. A rotated matrix has an `input_scale` alone,
+    which for a stack may have a row for each expert. Any other may have an `input_order`: its stored column j then
+    multiplies input `input_order[j]`.
 
     A GPU back end may repack the bytes into a `MergedBuffer`, together with other matrices. `packed()` undoes that.
     """
@@ -29,10 +52,12 @@ class PackedMatrix:
             raise ValueError(f"{data.dtype} of shape {tuple(data.shape)} is no {format} matrix of {cols} columns.")
         self.data = (data if data.dtype == torch.uint8 else data.view(torch.uint8)).contiguous()
         self.scales = scales or {}
-        if format.name == "w8a8" and not scales:
+        if "input_order" in self.scales:
+            _check_order(format, self.scales["input_order"], cols)
+        if format.scales_inputs and not scales:
             self.scales = {
-                "input_scale": data.new_ones(cols, dtype=torch.float32),
-                "static_scale": data.new_zeros(1, dtype=torch.float32),
+                name: data.new_full(shape, name == "input_scale", dtype=torch.float32)
+                for name, shape in scale_shapes(format, cols).items()
             }
         self.native: Any = None  # The CPU back end keeps its description of the matrix for the native core here.
         self.merged: Any = None  # This is the `MergedBuffer` that holds the bytes, if one does.
@@ -70,7 +95,23 @@ class PackedMatrix:
     def dequantized(self) -> Tensor:
         """Returns the values as float32 [rows, cols]."""
         values = self.format.dequantize(self.packed(), self.cols)
-        return values * self.scales["input_scale"] if self.scales else values
+        if (scale := self.scales.get("input_scale")) is not None:
+            groups = scale.view(-1, 1, self.cols)
+            return (values.unflatten(0, (len(groups), -1)) * groups).flatten(0, 1)
+        order = self.scales.get("input_order")
+        return values if order is None else values[:, order.argsort()]
+
+    def arranged(self, x: Tensor) -> Tensor:
+        """Returns the inputs as the stored columns take them: in their order, or scaled, which gives float32."""
+        if (scale := self.scales.get("input_scale")) is not None:
+            return x * scale
+        order = self.scales.get("input_order")
+        return x if order is None else x.index_select(-1, order)
+
+    @functools.cached_property
+    def arrangement(self) -> bytes:
+        """Is equal for matrices whose `arranged` inputs are. It spares a device the comparison at every call."""
+        return b"".join(hashlib.sha256(each.cpu().contiguous().numpy().data).digest() for each in self.scales.values())
 
     def expert(self, number: int, rows: int) -> "PackedMatrix":
         """Returns one of the matrices of `rows` that this one stacks, each padded with zeros to whole panels.
@@ -78,7 +119,8 @@ class PackedMatrix:
         It shares the stack's bytes, and keeps its padding rows.
         """
         padded = ceil_div(rows, PANEL) * PANEL
-        return PackedMatrix(self.format, self.cols, self.packed()[number * padded : (number + 1) * padded])
+        scales = {name: each[number] if each.ndim == 2 else each for name, each in self.scales.items()}
+        return PackedMatrix(self.format, self.cols, self.packed()[number * padded : (number + 1) * padded], scales)
 
     def with_data(self, data: Tensor) -> "PackedMatrix":
         """Returns the same matrix backed by `data`, which is another copy of its bytes."""
@@ -121,12 +163,16 @@ class HasMatrix:
         return self.matrix.format.name
 
     @property
+    def scales(self) -> dict[str, Tensor]:
+        return self.matrix.scales
+
+    @property
     def input_scale(self) -> Tensor | None:
-        return self.matrix.scales.get("input_scale")
+        return self.scales.get("input_scale")
 
     @property
     def static_scale(self) -> Tensor | None:
-        return self.matrix.scales.get("static_scale")
+        return self.scales.get("static_scale")
 
     def packed(self) -> Tensor:
         return self.matrix.packed()

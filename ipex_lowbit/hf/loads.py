@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import transformers_internals as internals
-from ..formats.matrix import PackedMatrix
+from ..formats.matrix import SCALE_DTYPES, PackedMatrix
 from ..nn.convert import install
 from ..quantize.config import LowBitConfig
 from ..quantize.packing import pack
@@ -117,8 +117,8 @@ class PackedLoad:
             for name, (module, leaf) in group.slots.items():
                 (_, shape), *scales = group.shapes(name).items()
                 setattr(module, leaf, nn.Parameter(torch.empty(shape, dtype=torch.uint8, device="meta"), False))
-                for key, shape in scales:
-                    module.register_buffer(_leaf(key), torch.empty(shape, dtype=torch.float32, device="meta"))
+                for (key, shape), kind in zip(scales, group.scale_shapes, strict=True):
+                    module.register_buffer(_leaf(key), torch.empty(shape, dtype=SCALE_DTYPES[kind], device="meta"))
 
     def loaded(self, missing: set[str], misshapen: list[tuple[str, Any, Any]], unexpected: set[str]) -> None:
         stored.refuse_if_replaced(self.files, self.file_versions)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from .. import backends
-from ..formats import PANEL, BlockFormat, Codes
+from ..formats import PANEL, BlockFormat, KQuantFormat
 from ..formats.matrix import PackedMatrix
 from ..nn.convert import install, match_class
 from ..nn.slots import Slot
@@ -22,11 +22,13 @@ def _with_old_rows(old: PackedMatrix, values: torch.Tensor) -> PackedMatrix:
     panels = format.panels(old.packed(), cols)
     parts = [panels[:whole]]
     if len(rest := values[whole * PANEL :].float()):
-        parts.append(format.panels(backends.quantize(format, rest / old.scales.get("input_scale", 1)), cols))
-    if partial and isinstance(format, BlockFormat):
-        pairs = zip(format.unpack(panels[whole : whole + 1]), format.unpack(parts[1][:1]), strict=True)
+        stored = rest / old.scales["input_scale"] if format.scales_inputs else old.arranged(rest)
+        parts.append(format.panels(backends.quantize(format, stored), cols))
+    if partial and isinstance(format, BlockFormat | KQuantFormat):
+        before: Any = format.unpack(panels[whole : whole + 1])
+        pairs = zip(before, format.unpack(parts[1][:1]), strict=True)
         mixed = [torch.cat([a[:partial], b[partial:]]) for a, b in pairs if a is not None and b is not None]
-        parts[1][:1] = format.pack(Codes(*mixed))
+        parts[1][:1] = format.pack(type(before)(*mixed))
     return PackedMatrix(format, cols, format.from_panels(torch.cat(parts), len(values), cols), old.scales)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from .. import transformers_internals as internals
+from ..formats import FORMATS
 from ..fusion.install import has_fused_decoder
 from ..nn.packed import HoldsPacked
 from ..nn.readonly import ReadOnly
@@ -27,7 +28,11 @@ def record_contents(model: nn.Module, config: LowBitConfig) -> None:
     """Lists the packed weights and the ties in the config, with the lowest format version that holds them."""
     config.modules, holders, state = {}, defaultdict(list), model.state_dict(keep_vars=True)
     weights = dict(packed_weights(model, remove_duplicate=False))
-    config.format_version = 2 if any(weight.stack for weight in weights.values()) else 1
+    config.ordered = [name for name, weight in weights.items() if "input_order" in weight.matrix.scales]
+    formats = [FORMATS[name] for name in (config.low_bit, *config.overrides.values()) if name]
+    versions = [each.version for each in (*formats, *(weight.matrix.format for weight in weights.values()))]
+    has_experts = any(weight.stack for weight in weights.values())
+    config.format_version = max([3 if config.ordered else 2 if has_experts else 1, *versions])
     for name, weight in weights.items():
         config.modules.setdefault(weight.matrix.format.name, []).append(name)
     for name, tensor in state.items():
@@ -58,7 +63,7 @@ def _stored_weight(slot: Slot, given: dict[str, Tensor]) -> dict[str, Tensor]:
         raise ValueError("it holds other values than the model. Load it into the model first")
     if weight is None:
         return {"weight": slot.layout.weight(matrix, slot.weight.dtype).plain()}
-    return {"weight": matrix.packed(), **matrix.scales}
+    return {"weight": matrix.packed(), **{name: scale.clone() for name, scale in matrix.scales.items()}}
 
 
 def stored_state(model: nn.Module, config: LowBitConfig, state: dict[str, Any] | None = None) -> dict[str, Tensor]:

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 from ..errors import CheckpointError
 from ..formats import FORMATS, Format
-from ..formats.matrix import W8A8_SCALES, PackedMatrix
+from ..formats.matrix import SCALE_DTYPES, PackedMatrix, scale_shapes
 from ..nn.convert import install
 from ..nn.slots import STACK_NAMES, Layout, Slot, dotted
 from ..nn.state import FORMAT_KEY, entry_keys
@@ -30,6 +30,7 @@ _FORMAT_KEYS = {entry_keys("", leaf)[FORMAT_KEY] for leaf in ("weight", *STACK_N
 def format_checksum(config: LowBitConfig) -> dict[str, str]:
     """Returns file metadata with a checksum of the config's formats, which ties the packed bytes to that config."""
     listed = sorted((format, sorted(names)) for format, names in config.modules.items() if names)
+    listed += [("input_order", sorted(config.ordered))] * bool(config.ordered)
     return {_CHECKSUM_KEY: f"{zlib.crc32(json.dumps(listed).encode()):08x}"}
 
 
@@ -91,13 +92,18 @@ class PackedGroup:
 
     format: Format
     layout: Layout
+    ordered: bool  # The matrix has an `input_order`.
     slots: dict[str, Slot] = field(default_factory=dict)
+
+    @property
+    def scale_shapes(self) -> dict[str, tuple[int, ...]]:
+        return scale_shapes(self.format, self.layout.cols, self.layout.groups, self.ordered)
 
     def shapes(self, name: str) -> dict[str, tuple[int, ...]]:
         """Returns the keys and shapes of the tensors that are stored for a slot: its bytes, then any scales."""
         slot, (rows, cols, *_) = self.slots[name], self.layout
-        scales = zip(W8A8_SCALES, ((cols,), (1,)), strict=True) if self.format.name == "w8a8" else ()
-        return {slot.key(name): self.format.shape(rows, cols), **{slot.key(name, leaf): size for leaf, size in scales}}
+        scales = {slot.key(name, entry_keys("", slot.leaf)[each]): shape for each, shape in self.scale_shapes.items()}
+        return {slot.key(name): self.format.shape(rows, cols), **scales}
 
     @property
     def all_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -106,8 +112,11 @@ class PackedGroup:
     def install(self, tensors: list[Tensor], dtype: torch.dtype) -> None:
         """Takes one slot's tensors, in the order of `shapes`."""
         data, *others = (tensor.detach() for tensor in tensors)
-        scales = {name: scale.float() for name, scale in zip(W8A8_SCALES, others, strict=False)}
-        matrix = PackedMatrix(self.format, self.layout.cols, data, scales)
+        scales = {name: scale.to(SCALE_DTYPES[name]) for name, scale in zip(self.scale_shapes, others, strict=True)}
+        try:
+            matrix = PackedMatrix(self.format, self.layout.cols, data, scales)
+        except ValueError as error:
+            raise CheckpointError(f"The checkpoint's {next(iter(self.slots))} is damaged: {error}") from error
         install(self.slots.values(), self.layout.weight(matrix, dtype))
 
 
@@ -120,14 +129,19 @@ def packed_groups(model: nn.Module, config: LowBitConfig) -> list[PackedGroup]:
         for name, slot in sharing.items():
             if (saved := saved_name(model, name, formats)) is None:
                 continue
-            format, is_linear = formats[saved], not (slot.is_stack or isinstance(slot.module, nn.Embedding))
-            if not slot.is_packable or (format.name == "w8a8" and not is_linear):
+            format, ordered = formats[saved], saved in config.ordered
+            needs_input = format.scales_inputs or ordered
+            if (
+                not slot.is_packable
+                or (needs_input and isinstance(slot.module, nn.Embedding))
+                or (slot.is_stack and (ordered or format.name == "w8a8"))
+            ):
                 raise CheckpointError(
                     f"The checkpoint's {name} is {format}, which a {type(slot.module).__name__} cannot be."
                 )
             # A model whose config ties two weights may have been saved with them apart.
             layout, tie = slot.layout, tie_of.get(slot.key(saved), slot)
-            groups.setdefault((tie, format, layout), PackedGroup(format, layout)).slots[name] = slot
+            groups.setdefault((tie, format, layout), PackedGroup(format, layout, ordered)).slots[name] = slot
     return list(groups.values())
 
 

@@ -21,6 +21,7 @@ class Layout(NamedTuple):
     cols: int
     transposed: bool
     stack: Stack | None
+    groups: int | None = None  # This counts a stack's experts if each has an input of its own, as in `down_proj`.
 
     def weight(self, matrix: PackedMatrix, dtype: torch.dtype) -> PackedWeight:
         return PackedWeight.of(matrix, dtype, self.transposed, self.stack)
@@ -63,7 +64,8 @@ class Slot(NamedTuple):
             outputs, inputs = inputs, outputs
         if not experts:
             return Layout(outputs, inputs, self.transposed, None)
-        return Layout(experts[0] * (outputs + -outputs % PANEL), inputs, self.transposed, (experts[0], outputs))
+        groups = experts[0] if self.leaf == "down_proj" else None
+        return Layout(experts[0] * (outputs + -outputs % PANEL), inputs, self.transposed, (experts[0], outputs), groups)
 
     def oriented(self, weight: Tensor) -> Tensor:
         """Returns a stock weight as [outputs, inputs], or a stack as [experts, outputs, inputs]."""

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..formats import FORMATS
-from ..formats.matrix import W8A8_SCALES, PackedMatrix
+from ..formats.matrix import SCALE_DTYPES, PackedMatrix, scale_shapes
 from ..torch_internals import TO_COPY, without_subclass_torch_function
 from .readonly import ReadOnly, aten
-from .slots import Slot
+from .slots import Layout, Slot
 from .weight import PackedWeight
 
 FORMAT_KEY = "weight_format"
@@ -71,7 +71,7 @@ class PackedBytes(ReadOnly):
 
 def entry_keys(prefix: str, leaf: str) -> dict[str, str]:
     """Maps the names that a weight's entries have in this file to their keys in a state dict."""
-    scales = {name: prefix + name for name in W8A8_SCALES if leaf == "weight"}
+    scales = {name: prefix + (name if leaf == "weight" else f"{leaf}_{name}") for name in SCALE_DTYPES}
     return {"weight": prefix + leaf, FORMAT_KEY: f"{prefix}{leaf}_format", **scales}
 
 
@@ -109,7 +109,7 @@ def matrix_from_entries(given: dict[str, Tensor], slot: Slot) -> PackedMatrix:
             raise ValueError(f"it has shape {tuple(source.shape)}, and the module needs {tuple(slot.weight.shape)}")
         matrix = source.matrix
     else:
-        matrix = _from_plain_tensors(given, shape, current)
+        matrix = _from_plain_tensors(given, layout, current)
     if current is not None and matrix.format is not current.format:
         raise ValueError(f"it is in the format {matrix.format}, and the module is {current.format}")
     if (matrix.rows, matrix.cols) != shape:
@@ -117,8 +117,8 @@ def matrix_from_entries(given: dict[str, Tensor], slot: Slot) -> PackedMatrix:
     return matrix
 
 
-def _from_plain_tensors(given: dict[str, Tensor], shape: tuple[int, int], current: PackedMatrix | None) -> PackedMatrix:
-    data = _as_uint8(given["weight"])
+def _from_plain_tensors(given: dict[str, Tensor], layout: Layout, current: PackedMatrix | None) -> PackedMatrix:
+    data, shape = _as_uint8(given["weight"]), (layout.rows, layout.cols)
     formats = [each for each in FORMATS.values() if each.shape(*shape) == data.shape]
     if FORMAT_KEY in given:
         name = bytes(_as_uint8(given[FORMAT_KEY]).flatten().tolist())
@@ -132,9 +132,11 @@ def _from_plain_tensors(given: dict[str, Tensor], shape: tuple[int, int], curren
             f"its bytes come without their {FORMAT_KEY}, and could be {' or '.join(map(str, formats))}. Open a "
             "checkpoint with load_low_bit; or, if the formats are this model's, load `model.state_dict() | state`"
         )
-    sizes = dict(zip(W8A8_SCALES, (shape[1], 1), strict=True)) if formats[0].name == "w8a8" else {}
-    for key, size in sizes.items():
-        if key not in given or given[key].shape != (size,):
+    is_ordered = "input_order" in given or (current is not None and "input_order" in current.scales)
+    shapes = scale_shapes(formats[0], layout.cols, layout.groups, is_ordered)
+    for key, size in shapes.items():
+        if key not in given or given[key].shape != size:
             raise ValueError(f"its {key} is missing or misshapen")
     with torch.inference_mode(False):
-        return PackedMatrix(formats[0], shape[1], data.clone(), {key: given[key].float().clone() for key in sizes})
+        scales = {key: given[key].to(SCALE_DTYPES[key], copy=True) for key in shapes}
+        return PackedMatrix(formats[0], layout.cols, data.clone(), scales)

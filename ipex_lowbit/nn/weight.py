@@ -204,6 +204,10 @@ class PackedWeight(ReadOnly):
     def static_scale(self) -> Tensor:
         return self.matrix.scales["static_scale"]
 
+    @property
+    def input_order(self) -> Tensor:
+        return self.matrix.scales["input_order"]
+
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         matrix = self.matrix
         return ["packed_bytes", *matrix.scales], (

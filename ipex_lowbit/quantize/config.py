@@ -13,7 +13,7 @@ from ..state.codecs import get_codec
 from ..transformers_internals import QuantizationConfigMixin, register_quantization_config
 
 METHOD = "ipex_lowbit"
-FORMAT_VERSION = 2  # Version 2 adds packed experts, and a checkpoint without them is written as version 1.
+FORMAT_VERSION = 3  # A checkpoint is written in the lowest version that holds it.
 ROLES = ("qkv", "out", "up", "down")
 
 
@@ -69,9 +69,10 @@ class LowBitConfig(QuantizationConfigMixin):
                 raise unknown("static_activations entry", role, ROLES)
         if self.static_activations and "w8a8" not in (self.low_bit, *self.overrides.values()):
             raise ValueError(f"static_activations applies to w8a8 only, not to {self.low_bit}.")
-        # These two record what a conversion did. Loading follows them, so it does not depend on a release's defaults.
+        # These record what a conversion did. Loading follows them, so it does not depend on a release's defaults.
         self.modules: dict[str, list[str]] = {}
         self.tied: list[list[str]] = []
+        self.ordered: list[str] = []  # These modules have an `input_order`.
 
     @property
     def overrides(self) -> dict[str, str]:
@@ -80,7 +81,7 @@ class LowBitConfig(QuantizationConfigMixin):
     def replace(self, **changes: Any) -> "LowBitConfig":
         """Returns a validated copy with some options changed."""
         changed = LowBitConfig(**{**{name: getattr(self, name) for name in OPTIONS}, **changes})
-        changed.modules, changed.tied = copy.deepcopy((self.modules, self.tied))
+        changed.modules, changed.tied, changed.ordered = copy.deepcopy((self.modules, self.tied, self.ordered))
         changed.format_version = self.format_version
         return changed
 
@@ -88,7 +89,8 @@ class LowBitConfig(QuantizationConfigMixin):
         return isinstance(other, LowBitConfig) and self.to_dict() == other.to_dict()
 
     def to_dict(self) -> dict[str, Any]:
-        return {name.lstrip("_"): value for name, value in copy.deepcopy(vars(self)).items()}
+        saved = {name.lstrip("_"): value for name, value in copy.deepcopy(vars(self)).items()}
+        return {name: value for name, value in saved.items() if value or name != "ordered"}  # It is new in version 3.
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
@@ -104,10 +106,11 @@ class LowBitConfig(QuantizationConfigMixin):
                 get_format(name).name: _names("modules", names) for name, names in saved.pop("modules", {}).items()
             }
             tied = [_names("tied", names) for names in saved.pop("tied", [])]
+            ordered = _names("ordered", saved.pop("ordered", []))
             config = cls(**{**saved, "overrides": dict(saved.get("overrides") or {})})
         except (AttributeError, TypeError, ValueError) as error:
             raise CheckpointError(f"The checkpoint's quantization_config is malformed: {error}") from error
-        config.modules, config.tied, config.format_version = modules, tied, version
+        config.modules, config.tied, config.ordered, config.format_version = modules, tied, ordered, version
         config = config.replace(**{name: kwargs.pop(name) for name in OPTIONS if name in kwargs})
         return (config, kwargs) if return_unused_kwargs else config
 

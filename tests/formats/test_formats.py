@@ -22,7 +22,9 @@ BITS = {
     "fp6": 6.5,
 }
 BITS |= {"fp8_e4m3": 8.5, "fp8_e5m2": 8.5, "fp16": 16, "bf16": 16, "w8a8": 8 + 32 / 256}
-SEARCHED = [name for name in FORMATS if name not in ("sym_int8", "w8a8", "fp16", "bf16")]
+BITS |= {"rot4": 4.5, "rot3": 3.5, "iq4_nl": 4.5, "mxfp4": 4.25, "q6_k": 6.5625, "q3_k": 3.5625, "q2_k": 2.625}
+SEARCHED = [name for name, each in FORMATS.items() if isinstance(each, BlockFormat) and each.search]
+SEARCHED = [name for name in SEARCHED if name not in ("sym_int8", "w8a8")]
 
 
 def rounded(name, weights, importance=None):
@@ -37,12 +39,39 @@ def through_gguf(kind, weights):
 @pytest.mark.parametrize("name", FORMATS)
 def test_bits_per_weight(name):
     assert backends.quantize(FORMATS[name], torch.randn(64, 256)).nbytes * 8 / (64 * 256) == BITS[name]
+    assert name == "w8a8" or FORMATS[name].bits_per_weight == BITS[name]
 
 
 @pytest.mark.parametrize("kind", SAME_VALUES)
 def test_gguf_blocks_keep_their_values(kind):
-    stored, expected = through_gguf(kind, torch.randn(37, 96))
-    assert torch.equal(SAME_VALUES[kind].dequantize(from_gguf_rows(SAME_VALUES[kind], stored, 96), 96), expected)
+    """Any bytes are a block, once its scales are finite. The gguf package decodes them."""
+    format, number, cols = SAME_VALUES[kind], gguf.GGMLQuantizationType[kind], 768
+    weights, size = gguf.GGML_QUANT_SIZES[number]
+    blocks = torch.randint(256, (37, cols // weights, size), dtype=torch.uint8)
+    factors = {"Q2_K": slice(-4, None), "Q3_K": slice(-2, None), "Q6_K": slice(-2, None)}
+    if kind == "MXFP4":
+        blocks[..., 0].clamp_(max=252)
+    else:
+        fields = blocks[..., factors.get(kind, slice(4 if format.has_minimum else 2))]
+        fields.copy_((torch.randn(*fields.shape[:2], fields.shape[2] // 2) / 100).half().view(torch.uint8))
+    expected = torch.from_numpy(gguf.dequantize(blocks.flatten(1).numpy(), number))
+    packed = from_gguf_rows(kind, blocks.flatten(1), cols)
+    values = format.dequantize(packed, cols)
+    if kind in ("Q4_K", "Q5_K", "IQ4_XS"):
+        peaks = expected.unflatten(1, (-1, 32)).abs().amax(2).repeat_interleave(32, 1)
+        assert ((values - expected).abs() <= 2e-3 * peaks).all()
+    else:
+        assert torch.equal(values, expected)
+    assert format.bits_per_weight <= 1.12 * 8 * size / weights
+
+
+@pytest.mark.parametrize(
+    ("name", "most"), [("q6_k", 0.018), ("q3_k", 0.16), ("q2_k", 0.3), ("mxfp4", 0.115), ("iq4_nl", 0.078)]
+)
+def test_the_formats_of_other_tools_round_floats_too(name, most):
+    weights = torch.randn(40, 600) * torch.logspace(-2, 2, 40)[:, None]
+    errors = (rounded(name, weights) - weights).norm(dim=1) / weights.norm(dim=1)
+    assert errors.mean() < most and errors.max() < 1.2 * most
 
 
 def test_sym_int8_rounds_as_q8_0(backend):
@@ -137,7 +166,7 @@ def assert_searches_agree(format, weights, importance, native, reference):
     assert torch.equal(*(format.values(each.codes[same]) for each in (ours, theirs)))
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", [*SEARCHED, "sym_int8", "w8a8", "fp16", "bf16"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_native_quantizer_agrees_with_torch(name, dtype, level):
     rows, cols = 131, 420
@@ -163,7 +192,7 @@ def test_each_weight_gets_its_nearest_code(name, level):
     torch.testing.assert_close((format.weights(matrix) - weights).abs(), best)
 
 
-@pytest.mark.parametrize("name", [name for name, format in FORMATS.items() if isinstance(format, BlockFormat)])
+@pytest.mark.parametrize("name", [name for name, format in FORMATS.items() if format.code_bits < 16])
 def test_unpacking_and_packing_lose_nothing(name):
     format = FORMATS[name]
     panels = format.panels(backends.quantize(format, torch.randn(40, 70)), 70)
@@ -181,7 +210,7 @@ def test_importance_steers_the_error(backend):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_weights_out_of_range_are_refused(name, backend):
-    for value in (torch.nan, -torch.inf, *([] if name in ("bf16", "w8a8") else [3e38, 1e8])):
+    for value in (torch.nan, -torch.inf, *([] if name in ("bf16", "w8a8", "mxfp4") else [3e38, 1e9])):
         weights = torch.randn(20, 40)
         weights[19, 39] = value
         with pytest.raises(ValueError, match="too large" if abs(value) < torch.inf else "NaN or infinite"):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ...formats import FORMATS
+from ...formats.rotated import RANK
 from ...spec.checks import MAX_EXPERTS, MAX_HEAD_DIM, MAX_TAPS
 from ...spec.probes import ACTIVATIONS
 from ...spec.projections import MAX_ADAPTERS
@@ -15,10 +16,10 @@ from ...state.codecs import CODECS
 from ...state.outliers import MAX_OUTLIERS
 from ...torch_internals import TWISTER_WORDS
 
-VERSION = 5
+VERSION = 6
 _STRUCTURES: list[Any] = []
 _CONSTANTS = {"kMaxHeadDim": MAX_HEAD_DIM, "kMaxOutliers": MAX_OUTLIERS, "kTwisterWords": TWISTER_WORDS}
-_CONSTANTS |= {"kMaxAdapters": MAX_ADAPTERS, "kMaxExperts": MAX_EXPERTS, "kMaxTaps": MAX_TAPS}
+_CONSTANTS |= {"kMaxAdapters": MAX_ADAPTERS, "kMaxExperts": MAX_EXPERTS, "kMaxTaps": MAX_TAPS, "kFeedbackRank": RANK}
 
 
 def _enumerate(keys: Any, names: str, first: int = 0, step: int = 1) -> dict[Any, int]:
@@ -34,7 +35,8 @@ MASK_DTYPES = DTYPES | _enumerate((torch.bool,), "kBool", first=3)
 DENSE = _enumerate((None,), "kDense")[None]
 FORMAT_NUMBERS = _enumerate(
     FORMATS,
-    "kSymInt4 kAsymInt4 kSymInt5 kAsymInt5 kSymInt8 kNf4 kFp4 kFp6 kFp8E4M3 kFp8E5M2 kFp16 kBf16 kW8A8",
+    "kSymInt4 kAsymInt4 kSymInt5 kAsymInt5 kSymInt8 kNf4 kFp4 kFp6 kFp8E4M3 kFp8E5M2 kFp16 kBf16 kW8A8 "
+    "kRot4 kRot3 kIq4Nl kMxfp4 kQ6K kQ3K kQ2K",
     first=1,
 )
 CACHE_NUMBERS = _enumerate(CODECS, "kCacheF32 kCacheF16 kCacheBF16 kCacheInt8 kCacheFp8 kCacheInt4")
@@ -80,7 +82,7 @@ _INT, _POINTER = c_int64, c_void_p
 Array = _structure("Array", data=_POINTER, dtype=_INT)
 Linear = _structure(
     "Linear", format=_INT, rows=_INT, cols=_INT, weight=Array, transposed=_INT, bias=Array, input_scale=_POINTER,
-    static_scale=_POINTER, adapters=_POINTER, adapter_count=_INT,
+    static_scale=_POINTER, input_order=_POINTER, adapters=_POINTER, adapter_count=_INT,
 )
 Adapter = _structure("Adapter", a=Linear, b=Linear, scale=c_double)
 Norm = _structure("Norm", kind=_INT, weight=Array, bias=Array, eps=c_double, offset=c_double)

@@ -67,11 +67,11 @@ def quantize(format: Format, weights: Tensor, importance: Tensor | None) -> Tens
     if weights.data_ptr() % weights.element_size():
         weights = weights.clone()
     rows, cols = weights.shape
-    importance = None if importance is None else abi.alias(importance).float().cpu().contiguous()
+    importance, shape = structs.importance_table(format, importance, cols)
     packed = empty_weight(format.shape(rows, cols))
     packed.view(-1)[format.panels(packed, cols).numel() :] = 0
     target = structs.packed_matrix(format, packed, (rows, cols))
-    source, costs = abi.array(weights, target.owners), abi.array(importance, target.owners, (cols,))
+    source, costs = abi.array(weights, target.owners), abi.array(importance, target.owners, shape)
     status = _core().quantize(torch.get_num_threads(), target, source.data, source.dtype, costs.data)
     if status == header.TOO_LARGE:
         raise TooLarge(format.name)

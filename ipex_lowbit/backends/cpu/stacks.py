@@ -81,8 +81,14 @@ class _StackBuilder:
         first = header.Mlp(
             gate_kind=header.GATE_NUMBERS[op.gate],
             activation=header.ACTIVATION_NUMBERS[op.activation_name],
-            up=self.keep(structs.first_expert(op.up, op.up_bias, count, op.shape_of(op.up), op.transposed)),
-            down=self.keep(structs.first_expert(op.down, op.down_bias, count, op.shape_of(op.down), op.transposed)),
+            up=self.keep(
+                structs.first_expert(op.up, op.up_bias, count, op.shape_of(op.up), op.transposed, shares_input=True)
+            ),
+            down=self.keep(
+                structs.first_expert(
+                    op.down, op.down_bias, count, op.shape_of(op.down), op.transposed, shares_input=False
+                )
+            ),
         )
         if isinstance(op.activation, ClampedSwiGLU):
             first.limit, first.sharpness = op.activation

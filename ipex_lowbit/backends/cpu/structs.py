@@ -4,19 +4,25 @@ Another thread may replace a module's tensors at any time. So each tensor is rea
 and address all come from that alias, and the `owners` of the outermost structure keep the alias's storage alive.
 """
 
+import hashlib
+import weakref
 from ctypes import addressof
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...errors import Unsupported
-from ...formats import PANEL, BlockFormat, Format
+from ...formats import BLOCK, PANEL, BlockFormat, Format, RotatedFormat
+from ...formats.base import ceil_div
+from ...formats.matrix import SCALE_DTYPES, scale_shapes
+from ...formats.rotated import RANK, feedback_table
 from ...spec.projections import adapters_of, base_of
 from . import header
 from .abi import address, alias, array
 
 _MOST_W8A8_COLUMNS = 2**31 // 128**2  # A row's sum stays in int32.
+# Equal scales get one address, from which the core sees at a glance that two linears can share their rounded input.
+_shared_scales: weakref.WeakValueDictionary[tuple[str, bytes], Tensor] = weakref.WeakValueDictionary()
 
 
 def dense_matrix(weight: Tensor, bias: Tensor | None, shape: tuple[int, int]) -> header.Linear:
@@ -30,18 +36,28 @@ def packed_matrix(
     packed: Tensor,
     shape: tuple[int, int],
     bias: Tensor | None = None,
-    w8a8_scales: tuple[Tensor, Tensor] | None = None,
+    scales: dict[str, Tensor] | None = None,
+    groups: int | None = None,
 ) -> header.Linear:
     packed = alias(packed)
     if packed.shape != format.shape(*shape) or packed.element_size() != 1 or not packed.is_contiguous():
         raise Unsupported(f"a {packed.dtype} tensor of shape {tuple(packed.shape)} is no {format} matrix of {shape}")
     made = header.Linear(format=header.FORMAT_NUMBERS[format.name], rows=shape[0], cols=shape[1], owners=[packed])
     made.weight.data, made.bias = address(packed), array(bias, made.owners, shape[:1])
-    if w8a8_scales is not None:
-        per_channel, step = array(w8a8_scales[0], made.owners, shape[1:]), array(w8a8_scales[1], made.owners, (1,))
-        if shape[1] > _MOST_W8A8_COLUMNS or {per_channel.dtype, step.dtype} != {header.DTYPES[torch.float32]}:
-            raise Unsupported("a w8a8 linear is too wide, or its scales are not float32")
-        made.input_scale, made.static_scale = per_channel.data, step.data
+    if not scales:
+        return made
+    shapes = scale_shapes(format, shape[1], groups, ordered=True)
+    if scales.keys() != shapes.keys() or (format.name == "w8a8" and shape[1] > _MOST_W8A8_COLUMNS):
+        raise Unsupported(f"a {format} matrix is too wide, or has the wrong scales")
+    for name, scale in scales.items():
+        scale = alias(scale)
+        if (scale.shape, scale.dtype) != (shapes[name], SCALE_DTYPES[name]) or not scale.is_contiguous():
+            raise Unsupported(f"the {name} of a {format} matrix is not contiguous {SCALE_DTYPES[name]} {shapes[name]}")
+        address(scale)
+        if format.name != "w8a8" and scale.ndim == 1:
+            scale = _shared_scales.setdefault((name, hashlib.sha256(scale.numpy().data).digest()), scale.clone())
+        made.owners.append(scale)
+        setattr(made, name, address(scale))
     return made
 
 
@@ -50,9 +66,7 @@ def linear(module: Any, shape: tuple[int, int] | None = None) -> header.Linear:
     shape, bias = shape or (module.out_features, module.in_features), getattr(module, "bias", None)
     if getattr(module, "format", None) is None:
         return dense_matrix(module.weight, bias, shape)
-    format = module.format
-    scales = (module.input_scale, module.static_scale) if format.name == "w8a8" else None
-    return packed_matrix(format, module.packed(), shape, bias, scales)
+    return packed_matrix(module.format, module.packed(), shape, bias, module.scales)
 
 
 def projection(module: Any) -> header.Linear:
@@ -67,18 +81,26 @@ def projection(module: Any) -> header.Linear:
 
 
 def first_expert(
-    stack: Tensor, biases: Tensor | None, count: int, shape: tuple[int, int], transposed: bool
+    stack: Tensor, biases: Tensor | None, count: int, shape: tuple[int, int], transposed: bool, shares_input: bool
 ) -> header.Linear:
     """The first of a stack of `count` matrices of that shape, behind which the core finds the others."""
     rows, cols = shape
     if hasattr(stack, "matrix"):
         matrix = stack.matrix
-        made = packed_matrix(matrix.format, matrix.packed(), (count * -(-rows // PANEL) * PANEL, cols))
+        whole, groups = (count * -(-rows // PANEL) * PANEL, cols), None if shares_input else count
+        made = packed_matrix(matrix.format, matrix.packed(), whole, None, matrix.scales, groups)
     else:
         made = header.Linear(format=header.DENSE, cols=cols, transposed=bool(transposed), owners=[])
         made.weight = array(stack, made.owners, (count, cols, rows) if transposed else (count, rows, cols))
     made.rows, made.bias = rows, array(biases, made.owners, (count, rows))
     return made
+
+
+def importance_table(format: Format, importance: Tensor | None, cols: int) -> tuple[Tensor | None, tuple[int, ...]]:
+    """Returns the importance as the core takes it, and the shape that it must have."""
+    if isinstance(format, RotatedFormat):
+        return feedback_table(importance, cols), (ceil_div(cols, BLOCK), 1 + BLOCK + 2 * RANK, BLOCK)
+    return None if importance is None else alias(importance).float().cpu().contiguous(), (cols,)
 
 
 def codebook(format: Format | None) -> int | None:

@@ -35,8 +35,8 @@ def add_biases(linears: Sequence[Any], y: Tensor) -> Tensor:
 
 def project(linears: Sequence[Any], x: Tensor) -> Tensor:
     """Returns the linears' outputs side by side. Their weights are merged into matmuls of a bounded size."""
-    if len(linears) > 1 and any(getattr(linear, "format_name", None) == "w8a8" for linear in linears):
-        # Each w8a8 linear rounds the input differently.
+    if len(linears) > 1 and any(hasattr(linear, "format") and linear.scales for linear in linears):
+        # Each of these takes the input in a way of its own.
         return torch.cat([project((linear,), x) for linear in linears], -1)
     dtype = x.dtype
     if x.is_cpu and dtype != torch.float64:
@@ -44,6 +44,8 @@ def project(linears: Sequence[Any], x: Tensor) -> Tensor:
     if getattr(linears[0], "format_name", None) == "w8a8":
         codes, step = round_tokens(x, linears[0].input_scale, linears[0].static_scale)
         x = (codes * step).to(x.dtype)
+    elif hasattr(linears[0], "format"):
+        x = linears[0].matrix.arranged(x).to(x.dtype)
     outputs, merged = [], list[Tensor]()
     for part in (part for linear in linears for part in _weight_parts(linear)):
         merged.append(part.to(x.dtype))

@@ -1,5 +1,6 @@
 """Picks each format's matmul on a device: oneDNN, else Triton, else plain torch."""
 
+import functools
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -8,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...formats import PANEL, Format
+from ...formats import BLOCK, PANEL, Format, RotatedFormat
+from ...formats.rotated import rotate
 from .. import verification
 from ..torch import linear as reference
 from ..verification import sample, verified
@@ -17,6 +19,12 @@ from .layouts import Matrix, MergedBuffer, shared_buffer
 from .onednn import Int4Matrix, Int8Matrix
 
 _GEMV_TOKENS = 8
+
+
+@functools.cache
+def _rotation(device: torch.device, dtype: torch.dtype) -> Tensor:
+    with torch.inference_mode(False):
+        return rotate(torch.eye(BLOCK, dtype=torch.float64, device="cpu")).to(dtype).to(device)
 
 
 class PanelMatrix(Matrix):
@@ -36,11 +44,14 @@ class PanelMatrix(Matrix):
         return self.format.decode(self.data, ids)
 
     def multiply(self, x: Tensor, rows: slice, linear: Any) -> Tensor:
+        if isinstance(self.format, RotatedFormat):  # The kernels read the rotated weights.
+            x = F.pad(x, (0, -self.cols % BLOCK)) if self.cols % BLOCK else x
+            x = (x.reshape(-1, BLOCK) @ _rotation(x.device, x.dtype)).view(x.shape)
         if len(x) <= _GEMV_TOKENS:
             return kernels().gemv(self.format, self._view(rows), x.contiguous())
         parts = self._view(rows).split(16 * self.format.rows_at_once(self.cols) // PANEL)
         return reference.joined(
-            [F.linear(x, kernels().dequantize(self.format, part, self.cols, x.dtype)) for part in parts], 1
+            [F.linear(x, kernels().dequantize(self.format, part, x.shape[1], x.dtype)) for part in parts], 1
         )
 
 
@@ -80,10 +91,14 @@ def layout_for(format: Format, device: torch.device) -> type[Matrix] | None:
 
 
 def _mergeable(linears: Sequence[Any]) -> bool:
-    """Returns whether the linears can share one matmul. w8a8 ones cannot, since each rounds its input differently."""
+    """Returns whether the linears can share one matmul, for which they must take their input in the same way."""
+    if len(linears) == 1:
+        return True
     names = {getattr(linear, "format_name", None) for linear in linears}
-    distinct = len({getattr(linear, "matrix", None) for linear in linears}) == len(linears)
-    return len(linears) == 1 or (len(names) == 1 and distinct and names.isdisjoint((None, "w8a8")))
+    if len(names) > 1 or not names.isdisjoint((None, "w8a8")):
+        return False
+    matrices = {linear.matrix for linear in linears}
+    return len(matrices) == len(linears) and len({each.arrangement for each in matrices}) == 1
 
 
 def ensure_merged(linears: Sequence[Any]) -> MergedBuffer | None:
@@ -109,6 +124,8 @@ def project(linears: Sequence[Any], x: Tensor) -> Tensor:
         merged = ensure_merged(linears)
         if merged is None:
             return reference.project(linears, x)
+        if linears[0].format_name != "w8a8":  # Its layout scales the input as it rounds it.
+            x = linears[0].matrix.arranged(x).to(x.dtype)
         y = merged.project(linears, x.reshape(-1, x.shape[-1]))
     return reference.add_biases(linears, y).view(*x.shape[:-1], -1)
 
@@ -121,7 +138,7 @@ def lookup_works(format: Format, device: torch.device) -> bool:
         return [(rows, format.dequantize(packed, cols)[ids])]
 
     return (
-        format.name != "w8a8"
+        not format.scales_inputs
         and not why_no_triton()
         and verified(f"The Triton lookup for {format.name}", device, compare)
     )

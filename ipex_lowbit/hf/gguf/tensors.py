@@ -53,7 +53,7 @@ def packed(target: Target, tensor: StoredTensor, rows: np.ndarray) -> Tensor:
     try:
         if same is None or target.format is not same:
             return pack(target, decode(tensor, rows))
-        blocks = from_gguf_rows(same, torch.from_numpy(rows), tensor.shape[1])
+        blocks = from_gguf_rows(tensor.type.name, torch.from_numpy(rows), tensor.shape[1])
     except CheckpointError:
         raise
     except ValueError as error:

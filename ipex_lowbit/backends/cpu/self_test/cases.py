@@ -46,6 +46,7 @@ class Case:
     experts_format: str | None = None
     joins: bool = False  # A gated MLP joins the experts, and an MLP that takes the layer's input follows.
     adapters: bool = False
+    ordered: bool = False  # Each linear takes its inputs in an order of its own.
 
 
 def _cache_cases(name: str) -> list[Case]:
@@ -99,5 +100,7 @@ CASES = (
     _short("transposed experts", experts="transposed"),
     _short("packed experts that clamp", experts="clamped", experts_format="fp16", width=100),
     _short("experts of four bits", experts="plain", experts_format="sym_int4"),
+    _short("rotated experts", experts="plain", experts_format="rot4"),
+    _short("inputs in another order", format="fp16", heads=2, ordered=True),
     _short("a sigmoid router and joined branches", experts="sigmoid", joins=True),
 )

@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ....formats import BLOCK, FORMATS, Format
+from ....formats import BLOCK, FORMATS, Format, RotatedFormat
+from ....formats.rotated import rotate
 from .. import header, structs
 from ..functions import Core
 from .samples import UNROUNDED, Matrix, Samples, require_close, require_done, unwritten
@@ -28,12 +29,15 @@ def check(core: Core, samples: Samples) -> None:
         sample = samples.matrix(format, *_SHAPE)
         if format.name == "w8a8":
             _check_w8a8(core, format, sample, x, bias)
+        elif isinstance(format, RotatedFormat):
+            _check_rotated(core, format, sample, samples, bias)
         else:
             matrix = structs.packed_matrix(format, sample.packed, _SHAPE, bias)
             seen = x.by_block.double() if format.name in UNROUNDED else x.rounded_by_block
             _check_matmul(core, format.name, matrix, x.by_block, seen, sample.multiplied, bias)
             _check_lookup(core, format, matrix, sample.values)
-        _check_quantizer(core, format, samples)
+        if format.has_native_quantizer:
+            _check_quantizer(core, format, samples)
 
 
 class _Activations:
@@ -54,9 +58,23 @@ class _Activations:
 
 def _check_w8a8(core: Core, format: Format, sample: Matrix, x: _Activations, bias: Tensor) -> None:
     for name, static_step, steps in (("w8a8", 0, x.token_steps), ("static w8a8", 1 / 64, 1 / 64)):
-        scales = (x.channel_scales, torch.tensor([static_step], dtype=torch.float32))
+        scales = {"input_scale": x.channel_scales, "static_scale": torch.tensor([static_step], dtype=torch.float32)}
         matrix = structs.packed_matrix(format, sample.packed, _SHAPE, bias, scales)
         _check_matmul(core, name, matrix, x.unrounded * steps / x.channel_scales, x.codes * steps, sample.values, bias)
+
+
+def _check_rotated(core: Core, format: RotatedFormat, sample: Matrix, samples: Samples, bias: Tensor) -> None:
+    """The inputs rotate to whole numbers that peak at 63, so that rounding leaves them as they are."""
+    x = samples.integers(-1, 1, sum(_TOKENS), _COLS).double()
+    x[-2:] = 0
+    x[:, ::BLOCK] = 0
+    sums = F.pad(x, (0, -_COLS % BLOCK)).unflatten(1, (-1, BLOCK))
+    # The first input of a block adds to every rotated one, and here makes the largest of those 63.
+    x[:, ::BLOCK] = 63 - (rotate(sums) * BLOCK**0.5).amax(2).round()
+    x[::2] *= -1
+    scales = torch.exp2(samples.integers(-1, 1, _COLS).float())
+    matrix = structs.packed_matrix(format, sample.packed, _SHAPE, bias, {"input_scale": scales})
+    _check_matmul(core, format.name, matrix, x / 64 / scales, x / 64, sample.values, bias)
 
 
 def _check_matmul(
@@ -91,11 +109,12 @@ def _check_quantizer(core: Core, format: Format, samples: Samples) -> None:
     weights = samples.weights(*shape).bfloat16().half().float()
     importance = samples.uniform(0.1, 1, cols).square()
     reference = format.quantize(weights, importance)
-    passed = reference
+    passed, (table, _) = reference, structs.importance_table(format, importance, cols)
+    assert table is not None
     for dtype, number in header.DTYPES.items():
         source, packed, what = weights.to(dtype), torch.zeros_like(reference), f"the {format} quantizer on {dtype}"
         target = structs.packed_matrix(format, packed, shape)
-        require_done(core.quantize(1, target, source.data_ptr(), number, importance.data_ptr()), what)
+        require_done(core.quantize(1, target, source.data_ptr(), number, table.data_ptr()), what)
         if not torch.equal(packed, passed):
             _require_as_good(format, packed, reference, weights, importance, what)
             passed = packed
@@ -114,6 +133,6 @@ def _require_as_good(
         return F.pad(values.double(), (0, -cols % BLOCK)).unflatten(-1, (-1, BLOCK))
 
     squares = blocks(weights).square()
-    cost = (squares + squares.mean(-1, keepdim=True)).sqrt() * blocks(importance)
+    cost = blocks(importance) * (1 if format.scales_inputs else (squares + squares.mean(-1, keepdim=True)).sqrt())
     got, expected = ((cost * blocks(each - weights).square()).sum(-1).sqrt() for each in (got, expected))
     require_close(got, expected, _TIE * expected, what)

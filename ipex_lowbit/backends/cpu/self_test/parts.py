@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ....formats import FORMATS, PANEL
+from ....formats import FORMATS, PANEL, RotatedFormat
 from ....spec import MLP, Attention, ClampedSwiGLU, Experts, GatedDeltaNet, Layer, Norm, Router, ShortConv, Sublayer
 from ....spec.probes import ACTIVATIONS
 from .cases import Case
@@ -49,14 +49,21 @@ def linears_of(case: Case, samples: Samples, *shapes: tuple[int, int]) -> list[n
     matrix = samples.matrix(format, *shapes[0]) if format else None
     made: list[nn.Module] = []
     for rows, cols in shapes:
-        linear = object.__new__(_Linear if matrix else nn.Linear)
+        linear: Any = object.__new__(_Linear if matrix else nn.Linear)
         weight = matrix.packed if matrix else samples.weights(rows, cols).to(case.dtype)
         vars(linear).update(out_features=rows, in_features=cols, format=format, weight=weight)
         vars(linear).update(
             bias=samples.uniform(-0.5, 0.5, rows), values=matrix.multiplied if matrix else weight.double()
         )
+        vars(linear)["scales"] = {}
         if case.format == "w8a8":
-            vars(linear).update(input_scale=samples.uniform(1, 1, cols), static_scale=samples.uniform(0, 0, 1))
+            linear.scales.update(input_scale=samples.uniform(1, 1, cols), static_scale=samples.uniform(0, 0, 1))
+        elif isinstance(format, RotatedFormat):
+            linear.scales["input_scale"] = samples.uniform(0.7, 1.4, cols)
+            vars(linear)["values"] = linear.values * linear.scales["input_scale"]
+        elif case.ordered:
+            linear.scales["input_order"] = samples.uniform(0, 1, cols).argsort().int()
+            vars(linear)["values"] = linear.values[:, linear.scales["input_order"].argsort()]
         made.append(_adapted(linear, samples) if case.adapters else linear)
     return made
 
@@ -136,14 +143,18 @@ class _Builder:
         norm, grouped = replace(self.norm(_VALUE_DIM), eps=1e-3), case.mixer != "delta net"
         return GatedDeltaNet(tuple(inputs), self.convolution(channels), out, None, *sizes, *rates, norm, grouped)
 
-    def stack(self, rows: int, cols: int) -> Tensor:
+    def stack(self, rows: int, cols: int, inputs: int = 1) -> Tensor:
         """The experts' values. If they are packed, the tensor also has the `matrix` that the core reads."""
         if self.case.experts_format is None:
             return self.samples.weights(_EXPERTS * rows, cols).view(_EXPERTS, rows, cols)
         format = FORMATS[self.case.experts_format]
         matrix = self.samples.matrix(format, _EXPERTS * (rows + -rows % PANEL), cols)
         values = matrix.multiplied.view(_EXPERTS, -1, cols)[:, :rows]
-        vars(values)["matrix"] = SimpleNamespace(format=format, packed=lambda: matrix.packed)
+        scales = {}
+        if format.scales_inputs:
+            scales["input_scale"] = self.samples.uniform(0.7, 1.4, inputs, cols).squeeze(0)
+            values = values * scales["input_scale"].view(-1, 1, cols)
+        vars(values)["matrix"] = SimpleNamespace(format=format, packed=lambda: matrix.packed, scales=scales)
         return values
 
     def experts(self) -> Experts:
@@ -152,7 +163,7 @@ class _Builder:
         if kind == "sigmoid":
             bias, scales = self.vector(-0.3, 0.3, _EXPERTS), self.vector(0.5, 1.5, _EXPERTS)
             router = Router(router.linear, 3, False, "sigmoid", self.norm(width), 1.5, bias, 0.7, scales)
-        op = Experts(router, self.stack(2 * width, width), self.stack(width, width), ACTIVATIONS["silu"])
+        op = Experts(router, self.stack(2 * width, width), self.stack(width, width, _EXPERTS), ACTIVATIONS["silu"])
         if kind == "transposed":
             return replace(op, up=op.up.mT.contiguous(), down=op.down.mT.contiguous(), transposed=True)
         if kind != "clamped":

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ....formats import BLOCK, PANEL, BlockFormat, Codes, Format
+from ....formats import BLOCK, PANEL, BlockFormat, Codes, Format, KQuantFormat
 from ....formats.base import ceil_div
+from ....formats.k_quants import SUPERBLOCK, SuperCodes
 from .. import abi, header
 
 UNROUNDED = ("fp8_e4m3", "fp8_e5m2", "fp16", "bf16")  # These formats multiply floats. The others round them to int8.
@@ -60,6 +61,8 @@ class Samples:
 
     def matrix(self, format: Format, rows: int, cols: int) -> Matrix:
         """Random codes and scales. The first row has the lowest code throughout, and the second the highest."""
+        if isinstance(format, KQuantFormat):
+            return self._k_quant_matrix(format, rows, cols)
         if not isinstance(format, BlockFormat):
             weights = self.weights(rows, cols).bfloat16().float()
             packed = format.quantize(weights, self.uniform(1, 1, cols))
@@ -73,6 +76,8 @@ class Samples:
         step = 5 * cols**-0.5 / (high - low)
         scales = self.uniform(step / 2, step, *shape)
         scales = scales[:, :1] if format.panel_header else scales.half()
+        if format.name == "mxfp4":
+            scales = scales.float().log2().round().exp2()
         minimums = (scales.float() * (-high / 2)).half() if format.has_minimum else None
         matrix = Codes(codes, scales, minimums)
         values = multiplied = format.weights(matrix)[:rows, :cols].double()
@@ -80,3 +85,13 @@ class Samples:
             whole = (format.values(codes).double() * _NF4_STEPS).round() / _NF4_STEPS
             multiplied = (whole * scales[..., None]).flatten(1)[:rows, :cols]
         return Matrix(format.from_panels(format.pack(matrix), rows, cols), values, multiplied)
+
+    def _k_quant_matrix(self, format: KQuantFormat, rows: int, cols: int) -> Matrix:
+        height, blocks, most = ceil_div(rows, PANEL) * PANEL, ceil_div(cols, BLOCK), 2**format.code_bits - 1
+        codes = self.integers(0, most, height, blocks, BLOCK).to(torch.uint8)
+        codes[0], codes[1] = 0, most
+        step = 5 * cols**-0.5 / most / (15 if format.has_minimum else 128)
+        factors = self.uniform(step / 2, step, height, ceil_div(cols, SUPERBLOCK), 1 + format.has_minimum).half()
+        matrix = SuperCodes(codes, self.integers(0, 255, height, blocks, 2).to(torch.uint8), factors)
+        values = format.weights(matrix)[:rows, :cols].double()
+        return Matrix(format.from_panels(format.pack(matrix), rows, cols), values, values)
