@@ -54,7 +54,8 @@ void write_codes(u8* block, Code code) {
       place(group, value, 0);
     } else {
       place(group * kLow / 8, value & ((1 << kLow) - 1), group * kLow % 8);
-      if constexpr (kExtra > 0) place(kLow + group * kExtra / 8, shift_right(value, kLow), group * kExtra % 8);
+      if constexpr (kExtra > 0)
+        place(kLow + group * kExtra / 8, shift_right(value, kLow), group * kExtra % 8);
     }
   }
   for (int plane = 0; plane < kBits; ++plane) store_int(block + Codec::kHeader + 64 * plane, planes[plane]);

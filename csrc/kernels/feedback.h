@@ -65,7 +65,8 @@ Status pack_rotated_panel(const Linear& target, Array source, const float* table
     rotate_columns(exact.at);
     Columns block = exact;
     for (int r = 0; r < kFeedbackRank; ++r)
-      for (int k = 0; k < kBlockCols; ++k) block.at[k] = fma(sums[r], splat(feedback->shift[r][k]), block.at[k]);
+      for (int k = 0; k < kBlockCols; ++k)
+        block.at[k] = fma(sums[r], splat(feedback->shift[r][k]), block.at[k]);
     const F scale = best_scale<Values>(block, *feedback);
     if (!block.finite() || !fits_f16(scale)) return kTooLarge;
     I codes[kBlockCols];
@@ -75,7 +76,8 @@ Status pack_rotated_panel(const Linear& target, Array source, const float* table
     write_codes<Codec>(out, [&](int k) { return codes[k]; });
     for (int k = 0; k < kBlockCols; ++k) {
       const F error = exact.at[k] - Values::value(codes[k]) * scale;
-      for (int r = 0; r < kFeedbackRank; ++r) sums[r] = fma(error, splat(feedback->directions[r][k]), sums[r]);
+      for (int r = 0; r < kFeedbackRank; ++r)
+        sums[r] = fma(error, splat(feedback->directions[r][k]), sums[r]);
     }
   }
   return kDone;

@@ -12,14 +12,16 @@ constexpr float kRotationGain = 0.17677669529663687f;
 template <int kDistance>
 LB_INLINE F butterflies(F a) {
   constexpr auto sign = [](int lane) { return lane & kDistance ? -1.f : 1.f; };
-  static constexpr float kSigns[kLanes] = {sign(0), sign(1), sign(2),  sign(3),  sign(4),  sign(5),  sign(6),  sign(7),
-                                           sign(8), sign(9), sign(10), sign(11), sign(12), sign(13), sign(14), sign(15)};
+  static constexpr float kSigns[kLanes] = {sign(0),  sign(1),  sign(2),  sign(3), sign(4),  sign(5),
+                                           sign(6),  sign(7),  sign(8),  sign(9), sign(10), sign(11),
+                                           sign(12), sign(13), sign(14), sign(15)};
   return fma(a, load(kSigns), swap_lanes<kDistance>(a));
 }
 
 // Rotates one block, which lies in two vectors.
 LB_INLINE void rotate_block(F& low, F& high) {
-  auto within = [](F a) LB_LAMBDA { return butterflies<8>(butterflies<4>(butterflies<2>(butterflies<1>(a)))); };
+  auto within = [](F a)
+                    LB_LAMBDA { return butterflies<8>(butterflies<4>(butterflies<2>(butterflies<1>(a)))); };
   const F a = within(low), b = within(high);
   low = a + b;
   high = a - b;

@@ -1,20 +1,21 @@
 """Selects, quantizes and fuses a model whose float weights are in memory."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import nn
 
-from ..formats.matrix import PackedMatrix
 from ..nn.convert import install
 from ..nn.host import keep_on_host
 from ..nn.slots import packed_weights
-from ..quantize.calibration import Calibration, calibrate
+from ..quantize.calibration import Calibration, calibrate, calibrated_linears
+from ..quantize.calibration.rotations import is_rotated
 from ..quantize.config import LowBitConfig, config_of
 from ..quantize.packing import check_kv_cache, pack
 from ..quantize.selection import Target, check_patterns, matches, select, token_embeddings
 from ..transformers_internals import tqdm
 from .conversion import finish
+from .drafts import plan_in_place
 from .quantizer import register_with
 
 
@@ -36,7 +37,7 @@ def convert_in_place(
     targets = [target for target in select(model, config).targets if _needs_packing(target)]
     if targets and config.static_activations and calibration is None:
         raise ValueError("static_activations needs calibration data to take its scales from.")
-    calibrated = Calibration() if calibration is None else calibrate(model, targets, config, calibration)
+    calibrated = _calibrate(model, targets, config, calibration)
     packed = []
     for target in tqdm(targets, desc="Quantizing", delay=2):
         slot = target.distinct[0]
@@ -47,11 +48,20 @@ def convert_in_place(
         keep_on_host(embedding, False)
     for target, weight in zip(targets, packed, strict=True):
         current, layout = target.distinct[0].weight, target.distinct[0].layout
-        matrix = PackedMatrix(target.format, layout.cols, weight.to(current.device))
+        matrix = target.matrix(layout.cols, weight.to(current.device))
         install(target.distinct, layout.weight(matrix, current.dtype))
     calibrated.apply()
     register_with(model, config)
     finish(model, config)
+
+
+def _calibrate(model: nn.Module, targets: list[Target], config: LowBitConfig, data: Any) -> Calibration:
+    if any(is_rotated(target.format) for target in targets):
+        has_others = bool(calibrated_linears(targets))
+        data = list(data) if has_others and isinstance(data, Iterator) else data
+        plan_in_place(model, targets, config, data)
+        data = data if has_others else None
+    return Calibration() if data is None else calibrate(model, targets, config, data)
 
 
 def _is_float_gguf(model: Any) -> bool:

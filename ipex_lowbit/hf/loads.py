@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from .. import transformers_internals as internals
-from ..formats.matrix import SCALE_DTYPES, PackedMatrix
+from ..formats.matrix import SCALE_DTYPES
 from ..nn.convert import install
 from ..quantize.config import LowBitConfig
 from ..quantize.packing import pack
-from ..quantize.selection import Target, check_patterns, select
+from ..quantize.selection import Rotation, Target, check_patterns, select
 from ..torch_internals import tree_leaves
 from . import stored
 from .config_file import read_json
@@ -41,7 +41,14 @@ class ReleasingSources(internals.ConversionOps):
 class FloatLoad(internals.ConversionOps):
     """Packs float weights as transformers loads them. The modules stay stock until every tensor is loaded."""
 
-    def __init__(self, model: nn.Module, config: LowBitConfig, files: MappedFiles, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        config: LowBitConfig,
+        files: MappedFiles,
+        dtype: torch.dtype,
+        rotations: dict[str, Rotation],
+    ) -> None:
         check_patterns(model, config)
         if config.static_activations:
             raise ValueError(
@@ -49,6 +56,8 @@ class FloatLoad(internals.ConversionOps):
             )
         self.files, self.dtype_of = files, internals.planned_dtypes(model, dtype)
         self.targets = select(model, config, loading=True).targets
+        for target in self.targets:
+            target.rotation = next((rotations[name] for name in target.slots if name in rotations), None)
         self.by_key = {slot.key(name): target for target in self.targets for name, slot in target.slots.items()}
         self.shapes = {key: model.get_parameter(key).shape for key in self.by_key}
         self.layouts = {target.name: target.distinct[0].layout for target in self.targets}
@@ -98,7 +107,7 @@ class FloatLoad(internals.ConversionOps):
         apart = [slot for slot in loaded[1:] if not torch.equal(slot.weight.to(weight.device), weight)]
         for slots in ([each for each in target.distinct if each not in apart], *([each] for each in apart)):
             packed = (slots[0].weight if slots[0] in apart else weight).detach()
-            install(slots, layout.weight(PackedMatrix(target.format, layout.cols, packed), dtype))
+            install(slots, layout.weight(target.matrix(layout.cols, packed), dtype))
 
 
 def _leaf(key: str) -> str:

@@ -31,6 +31,7 @@ class LowBitQuantizer(internals.HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **kwargs: Any) -> None:
         stored.refuse_ipex_llm(vars(model.config))
+        rotations = getattr(self.quantization_config, "rotations", {})
         config = self.quantization_config = self.quantization_config.replace()  # The caller's config must not change.
         check_kv_cache(model, config)
         internals.complete_init(model)
@@ -39,7 +40,7 @@ class LowBitQuantizer(internals.HfQuantizer):
         if self.pre_quantized:
             load = PackedLoad(model, config, list(checkpoint_files or ()), dtype)
         else:
-            load = self._float_load = FloatLoad(model, config, files, dtype)
+            load = self._float_load = FloatLoad(model, config, files, dtype, rotations)
 
         def loaded(*report: Any) -> None:
             self._float_load = None

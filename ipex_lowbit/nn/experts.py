@@ -1,7 +1,7 @@
 """The experts of a mixture, with packed weights: any class that uses transformers' experts interface."""
 
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -61,37 +61,52 @@ def _multiply(slot: Slot, weight: Tensor, x: Tensor, counts: dict[int, int]) -> 
     return joined([multiply(rows, _part(matrix, expert, outputs)) for expert, rows in groups], 0)[:, :outputs]
 
 
+def _weight(slot: Slot) -> Tensor:
+    """`torch.func.functional_call` puts a state dict's entries in the weights' place."""
+    weight = slot.weight
+    return weight.weight if isinstance(weight, PackedBytes) else weight
+
+
+class Visits(NamedTuple):
+    """Holds a row for each choice of an expert by a token, sorted by expert."""
+
+    rows: Tensor
+    experts: Tensor
+    choices: Tensor  # This is each row's place among all the choices of all the tokens.
+    counts: dict[int, int]
+
+
+def _linear(slot: Slot, visits: Visits) -> Tensor:
+    y = _multiply(slot, _weight(slot), visits.rows, visits.counts)
+    return y + getattr(slot.module, f"{slot.leaf}_bias")[visits.experts].to(y.dtype) if slot.module.has_bias else y
+
+
+def inner_activations(module: Any, hidden_states: Tensor, top_k_index: Tensor) -> Visits | None:
+    """Returns the inputs of the experts' last projections, or None if no token chooses an expert."""
+    up = slots_of(module)[0]
+    experts, choices = top_k_index.reshape(-1).sort(stable=True)
+    is_real = (experts >= 0) & (experts < len(_weight(up)))  # Any other id is a sentinel, which stands for no expert.
+    experts, choices = experts[is_real], choices[is_real]
+    if not len(experts):
+        return None
+    counts = dict(torch.stack(experts.long().unique_consecutive(return_counts=True), 1).tolist())
+    visits = Visits(hidden_states[choices // top_k_index.shape[1]], experts, choices, counts)
+    return visits._replace(rows=expert_activation(module, _linear(up, visits)))
+
+
 class PackedExperts(HoldsPacked):
     """Groups a step's tokens by expert, so that it reads each chosen expert once and the others not at all."""
-
-    has_bias: bool
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         if torch.compiler.is_compiling() or hidden_states.is_meta or not self._has_stock_forward():
             return super().forward(hidden_states, top_k_index, top_k_weights)
-        up, down = slots_of(self)
-        # `torch.func.functional_call` puts a state dict's entries in the weights' place.
-        weights = [each.weight if isinstance(each, PackedBytes) else each for each in (up.weight, down.weight)]
-        if not any(type(each) is PackedWeight for each in weights):
+        slots = slots_of(self)
+        if not any(type(_weight(each)) is PackedWeight for each in slots):
             return super().forward(hidden_states, top_k_index, top_k_weights)
-
-        tokens, top_k = top_k_index.shape
-        experts, choices = top_k_index.reshape(-1).sort(stable=True)
-        is_real = (experts >= 0) & (
-            experts < len(weights[0])
-        )  # Any other id is a sentinel, which stands for no expert.
-        experts, choices = experts[is_real], choices[is_real]
-        if not len(experts):
+        if (inner := inner_activations(self, hidden_states, top_k_index)) is None:
             return torch.zeros_like(hidden_states)
-        counts = dict(torch.stack(experts.long().unique_consecutive(return_counts=True), 1).tolist())
-
-        def linear(slot: Slot, weight: Tensor, x: Tensor) -> Tensor:
-            y = _multiply(slot, weight, x, counts)
-            return y + getattr(self, f"{slot.leaf}_bias")[experts].to(y.dtype) if self.has_bias else y
-
-        inner = expert_activation(self, linear(up, weights[0], hidden_states[choices // top_k]))
-        rows = post_expert_norm(self, linear(down, weights[1], inner), experts)
-        rows = rows * top_k_weights.reshape(-1, 1)[choices]
+        rows = post_expert_norm(self, _linear(slots[1], inner), inner.experts)
+        rows = rows * top_k_weights.reshape(-1, 1)[inner.choices]
         # Unlike `index_add_`, this sum is deterministic on a GPU and accumulates in float32.
-        by_token = rows.new_zeros(tokens * top_k, rows.shape[1]).index_copy_(0, choices, rows)
-        return by_token.view(tokens, top_k, -1).sum(1).to(hidden_states.dtype)
+        by_token = rows.new_zeros(top_k_index.numel(), rows.shape[1]).index_copy_(0, inner.choices, rows)
+        return by_token.view(*top_k_index.shape, -1).sum(1).to(hidden_states.dtype)

@@ -115,6 +115,17 @@ class LowBitConfig(QuantizationConfigMixin):
         return (config, kwargs) if return_unused_kwargs else config
 
 
+class PlannedConfig(LowBitConfig):
+    """Carries the rotations of one load through transformers to the quantizer, whose own copy leaves them out."""
+
+    def __init__(self, config: LowBitConfig, rotations: dict[str, Any]) -> None:
+        self.__dict__ = {**vars(config)}
+        self.rotations = rotations
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.replace().to_dict()
+
+
 OPTIONS = [name for name in inspect.signature(LowBitConfig).parameters if name != "others"]
 
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import backends
 from ..backends.cpu.memory import empty_weight
-from ..formats import PANEL, Format
+from ..formats import PANEL, Format, RotatedFormat
 from ..formats.base import NotFinite, TooLarge
 from ..fusion.install import has_fused_decoder
 from ..nn.slots import dotted
@@ -16,17 +17,27 @@ from ..state.codecs import CODECS
 from ..torch_internals import ConvBase
 from .config import LowBitConfig
 from .rounding_twice import warn_of_lost_change
-from .selection import Target
+from .selection import Rotation, Target
 
 
-def _pack_stack(format: Format, stack: Tensor, on_packed: Callable[[int], None] | None) -> Tensor:
+def _quantize(format: Format, matrix: Tensor, rotation: Rotation | None, importance: Tensor | None = None) -> Tensor:
+    if rotation is None:
+        return backends.quantize(format, matrix, importance)
+    scaled = matrix.to("cpu", torch.float32, copy=True).div_(rotation.input_scale)
+    return backends.quantize(format, scaled, rotation.importance).to(matrix.device)
+
+
+def _pack_stack(target: Target, stack: Tensor, on_packed: Callable[[int], None] | None) -> Tensor:
     """Packs one expert at a time, so that padding and transposing never copy the whole stack."""
     experts, outputs, inputs = stack.shape
-    padding = -outputs % PANEL
+    format, rotation, padding = target.format, target.rotation, -outputs % PANEL
     packed = empty_weight(format.shape(experts * (outputs + padding), inputs))
     for number, part in enumerate(packed.split(outputs + padding)):
         matrix = stack[number].cpu()
-        part.copy_(backends.quantize(format, F.pad(matrix, (0, 0, 0, padding)) if padding else matrix))
+        own = (
+            Rotation(*(each[number] for each in rotation)) if rotation and rotation.input_scale.ndim == 2 else rotation
+        )
+        part.copy_(_quantize(format, F.pad(matrix, (0, 0, 0, padding)) if padding else matrix, own))
         if on_packed:
             on_packed(number)
     return packed.to(stack.device)
@@ -42,11 +53,16 @@ def pack(
         raise ValueError(f"{refusal}: it is on the meta device, so it is offloaded or was never loaded.")
     if not matrix.is_floating_point() or matrix.element_size() == 1:
         raise ValueError(f"{refusal}: it is {matrix.dtype}, so something has quantized it already.")
+    if isinstance(format, RotatedFormat) and target.rotation is None:
+        raise ValueError(
+            f"{refusal}: {format} runs the model before it packs it. Use optimize_model, or from_pretrained of one "
+            "of ipex_lowbit's Auto classes."
+        )
     try:
         if slot.is_stack:
-            packed = _pack_stack(format, matrix, on_packed)
+            packed = _pack_stack(target, matrix, on_packed)
         else:
-            packed = backends.quantize(format, matrix, importance)
+            packed = _quantize(format, matrix, target.rotation, importance)
     except (NotFinite, TooLarge) as error:
         raise ValueError(f"{refusal}: {error}.") from None
     warn_of_lost_change(slot, format, matrix)

@@ -33,7 +33,7 @@ def _storage_noise(sample: Tensor) -> float:
 def _lies_near_the_grid(format: Format, matrix: Tensor) -> bool:
     """Returns whether the weights lie near the format's values but not on them, so rounding would move them back."""
     cols = min(_COLUMNS, matrix.shape[1] // BLOCK * BLOCK)
-    if len(matrix) < PANEL or not cols:
+    if len(matrix) < PANEL or not cols or format.scales_inputs:  # The values of these depend on their scales.
         return False
     sample = matrix[:PANEL, :cols].float().cpu()
     # The jittered copy has the same kind of weights, with no relation to the format's values.

@@ -3,13 +3,15 @@
 import fnmatch
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..errors import unknown
 from ..formats import FORMATS, Format
+from ..formats.matrix import PackedMatrix
 from ..nn.convert import why_not_packable
 from ..nn.slots import Slot, named_slots, slots_of
 from ..nn.weight import PackedWeight
@@ -23,6 +25,13 @@ _HEAD_NAMES = ("classifier", "score", "qa_outputs")
 _VISION_NAMES = ("vision_model", "vision_tower", "visual", "multi_modal_projector", "mm_projector", "connector", "mlp1")
 
 
+class Rotation(NamedTuple):
+    """Holds what a rotated format needs besides the weights. Experts with inputs of their own have one of each."""
+
+    input_scale: Tensor
+    importance: Tensor  # This describes the scaled inputs, as formats/rotated.py says.
+
+
 @dataclass
 class Target:
     """Holds the slots that share one weight, under all their names, and the format to pack it in."""
@@ -30,6 +39,7 @@ class Target:
     slots: dict[str, Slot]
     format: Format
     note: str | None = None  # This says why the format is not the one asked for.
+    rotation: Rotation | None = None
 
     @property
     def name(self) -> str:
@@ -38,6 +48,12 @@ class Target:
     @property
     def distinct(self) -> list[Slot]:
         return list(dict.fromkeys(self.slots.values()))
+
+    def matrix(self, cols: int, packed: Tensor) -> PackedMatrix:
+        """Returns the matrix for the bytes that `pack` gave."""
+        with torch.inference_mode(False):
+            scales = self.rotation and {"input_scale": self.rotation.input_scale.to(packed.device, copy=True)}
+        return PackedMatrix(self.format, cols, packed, scales or None)
 
 
 @dataclass
@@ -182,6 +198,8 @@ class _Rules:
             target.note = "vision towers and projectors keep 8 bits"
         if target.note:
             target.format = FORMATS["sym_int8"]
+        elif target.format.scales_inputs and any(embeds):
+            target.format, target.note = FORMATS["iq4_nl"], "an embedding has no inputs to rotate"
         return target
 
 

@@ -1,7 +1,6 @@
 """Turns calibration data into importances for the scale search, and into smoothing and static scales for w8a8."""
 
 import contextlib
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...errors import FallbackWarning, Unsupported
+from ...errors import Unsupported
+from ...formats import Format, RotatedFormat
 from ...fusion.install import described_layers
 from ...models import describe
 from ...nn.slots import Slot
@@ -81,25 +81,28 @@ def plan_smoothing(model: nn.Module, statistics: dict[nn.Module, Statistics], co
     return plan
 
 
-def calibrate(model: nn.Module, targets: list[Target], config: LowBitConfig, data: Any) -> Calibration:
-    """Runs the data through the float model, and changes nothing."""
-    linears = {
-        each.distinct[0].module: each.format
+def calibrated_linears(targets: list[Target]) -> dict[nn.Module, bool]:
+    """Returns the linears that learn from the float model's activations, and for each whether it is w8a8."""
+    return {
+        each.distinct[0].module: each.format.name == "w8a8"
         for each in targets
         if not any(slot.is_stack or isinstance(slot.module, nn.Embedding) for slot in each.distinct)
+        if needs_float_model(each.format)
     }
-    wanted = {
-        module: format.name == "w8a8"
-        for module, format in linears.items()
-        if format.name == "w8a8" or format.code_bits < 8
-    }
+
+
+def needs_float_model(format: Format) -> bool:
+    return format.name == "w8a8" or (format.code_bits < 8 and not isinstance(format, RotatedFormat))
+
+
+def calibrate(model: nn.Module, targets: list[Target], config: LowBitConfig, data: Any) -> Calibration:
+    """Runs the data through the float model, and changes nothing."""
+    wanted = calibrated_linears(targets)
     if not wanted:
         raise ValueError(
             "calibration applies to float linears on their way to w8a8 or to under 8 bits, and there are none."
         )
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FallbackWarning)  # The hooks send a fused layer down its stock forward.
-        statistics = gather(model, wanted, data)
+    statistics = gather(model, wanted, data)
     plan = plan_smoothing(model, {module: each for module, each in statistics.items() if wanted[module]}, config)
     for module, each in statistics.items():
         if not wanted[module] and each.squares.any():
