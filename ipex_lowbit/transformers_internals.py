@@ -2,9 +2,10 @@
 
 import copy
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import AbstractContextManager
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from accelerate import dispatch_model
@@ -19,11 +20,13 @@ from transformers.cache_utils import (
     EncoderDecoderCache,
     LinearAttentionLayer,
 )
-from transformers.core_model_loading import ConversionOps
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import ConversionOps, Transpose, WeightRenaming, dot_natural_key, rename_source_key
 from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 from transformers.generation.utils import GENERATION_MODES_MAPPING, MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL
 from transformers.initialization import no_init_weights
 from transformers.integrations import moe
+from transformers.integrations.accelerate import get_device
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils import output_capturing
@@ -359,3 +362,94 @@ def with_first_operation(converter: Any, wrap: Callable[[ConversionOps], Convers
     twin = copy.deepcopy(converter)
     twin.operations = [wrap(twin.operations[0]), *twin.operations[1:]]
     return twin
+
+
+# What a load of another tool's checkpoint needs, in order to fill some parameters itself.
+
+
+class CheckpointNames:
+    """Applies a model's conversion mapping to the names in a checkpoint, as a load would."""
+
+    load_order = staticmethod(dot_natural_key)
+
+    def __init__(self, model: Any, key_mapping: dict[str, str] | None = None) -> None:
+        self.model, self.state = model, model.state_dict()
+        conversions = get_model_conversion_mapping(model, key_mapping)
+        self._renamings = [each for each in conversions if not is_converter(each)]
+        self._converters = [each for each in conversions if is_converter(each)]
+        self._by_pattern = {pattern: each for each in self._converters for pattern in each.source_patterns}
+
+    def find(self, stored: str) -> tuple[str, str | None]:
+        """The model's key for a stored tensor, and the pattern by which a converter claims it, if one does."""
+        prefix = self.model.base_model_prefix
+        key, pattern = rename_source_key(stored, self._renamings, self._converters, prefix, self.state)
+        return (stored, None) if key not in self.state and stored in self.state else (key, pattern)
+
+    def with_model_prefix(self, key: str) -> str:
+        """The key with or without the base model's name, whichever the model has."""
+        return rename_source_key(key, [], [], self.model.base_model_prefix, self.state)[0]
+
+    def patterns_beside(self, pattern: str) -> list[str]:
+        """All the source patterns of the converter that has this one."""
+        return self._by_pattern[pattern].source_patterns
+
+    def only_transposes(self, pattern: str) -> bool:
+        return all(isinstance(each, Transpose) for each in self._by_pattern[pattern].operations)
+
+    def convert(self, key: str, tensors: list[tuple[str, Tensor]]) -> dict[str, Tensor]:
+        """Runs the converter that makes `key` on tensors, each with its pattern. It may make other keys as well."""
+        converter = copy.deepcopy(self._by_pattern[tensors[0][0]])
+        for pattern, tensor in tensors:
+            converter.add_tensor(key, key, pattern, tensor.clone)
+        results = converter.convert(key, model=self.model, config=self.model.config)
+        return {name: each[0] if isinstance(each, list) else each for name, each in results.items()}
+
+
+_SKIPPED = "ipex_lowbit_skipped"
+
+
+class _Skipping(WeightRenaming):
+    stored: Collection[str]
+
+    def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
+        return _SKIPPED if source_key in self.stored else source_key, None
+
+
+def load_without(model: Any, keys: Collection[str], stored: Collection[str]) -> Any:
+    """Has the coming load pass over some of the model's keys and some stored tensors, and report neither.
+
+    The result must come first in the load's conversion mapping. Call this after `after_tensors_load`.
+    """
+
+    def state_dict(*args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        return {key: each for key, each in type(model).state_dict(model, *args, **kwargs).items() if key not in keys}
+
+    def intercept(report: Any) -> None:
+        del model.state_dict
+        report.unexpected_keys = {key for key in report.unexpected_keys if _SKIPPED not in key}
+        following(report)
+
+    following, model.mark_tied_weights_as_initialized = model.mark_tied_weights_as_initialized, intercept
+    model.state_dict = state_dict
+    skipping = _Skipping(_SKIPPED, _SKIPPED)
+    skipping.stored = stored
+    return skipping
+
+
+def worth_reporting(model: Any, keys: Iterable[str], are_missing: bool = False) -> set[str]:
+    """The surplus or missing keys that the model's class does not declare harmless."""
+    report = SimpleNamespace(missing_keys=set(keys), unexpected_keys=set(keys))
+    model._adjust_missing_and_unexpected_keys(report)
+    return report.missing_keys if are_missing else report.unexpected_keys
+
+
+def drop_tie(model: Any, key: str) -> None:
+    """Makes a parameter that the model would tie to another one of its own."""
+    del model.all_tied_weights_keys[key]
+    if not model.all_tied_weights_keys and not model.config.is_encoder_decoder:
+        for config in (model.config, model.config.get_text_config()):
+            config.tie_word_embeddings = False
+
+
+def device_of(device_map: dict[str, Any] | None, key: str) -> Any:
+    return get_device(device_map, key, valid_torch_device=True)

@@ -11,7 +11,7 @@ from ..hf.sentence_files import find_sentence_files
 from ..measure.text import read_text, token_windows
 from ..quantize.config import ROLES
 from ..report import explain
-from .loading import add_model_arguments, at_least, is_float, is_gguf, load, load_processor, tokenizer_of
+from .loading import add_model_arguments, at_least, is_float, is_gguf, is_ours, load, load_processor, tokenizer_of
 
 
 def add_commands(commands: Any) -> None:
@@ -25,8 +25,9 @@ def add_commands(commands: Any) -> None:
 
 
 def convert(args: argparse.Namespace) -> None:
-    if args.folder.resolve() == Path(args.model).resolve() and is_float(args):
-        raise ValueError(f"{args.folder} holds the float model, which would be lost: name another folder")
+    if args.folder.resolve() == Path(args.model).resolve() and not is_ours(args):
+        kind = "float" if is_float(args) else "original"
+        raise ValueError(f"{args.folder} holds the {kind} model, which would be lost: name another folder")
     options: dict[str, Any] = {"static_activations": args.static_activations} if args.static_activations else {}
     if args.calibration:
         if is_gguf(args):

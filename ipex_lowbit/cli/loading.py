@@ -13,6 +13,7 @@ from ..formats import FORMATS
 from ..hf import auto
 from ..hf.checkpoint import intact_folder, saved_config
 from ..hf.folder import open_folder
+from ..hf.foreign.methods import quantization_settings
 from ..state.codecs import CODECS
 from ..transformers_internals import class_made_by
 
@@ -41,7 +42,11 @@ def at_least(least: int) -> Callable[[str], int]:
 
 def add_model_arguments(parser: argparse.ArgumentParser, device: bool = True) -> None:
     parser.add_argument("model", help="a name on huggingface.co, a folder, or a .gguf file")
-    parser.add_argument("--low-bit", metavar="FORMAT", help=f"{', '.join(FORMATS)} (default: as saved, else sym_int4)")
+    parser.add_argument(
+        "--low-bit",
+        metavar="FORMAT",
+        help=f"{', '.join(FORMATS)}, or auto (the default): as it is quantized, else sym_int4",
+    )
     parser.add_argument("--kv-cache", metavar="FORMAT", help=", ".join(CODECS))
     parser.add_argument("--threads", type=at_least(1), default=torch.get_num_threads())
     parser.add_argument("--trust-remote-code", action="store_true")
@@ -62,14 +67,20 @@ def _config(args: argparse.Namespace) -> dict[str, Any]:
     return config
 
 
+def is_ours(args: argparse.Namespace) -> bool:
+    """Returns whether the model is a checkpoint that this package has saved."""
+    return not is_gguf(args) and saved_config(_config(args)) is not None
+
+
 def is_float(args: argparse.Namespace) -> bool:
-    return not is_gguf(args) and saved_config(_config(args)) is None
+    return not (is_gguf(args) or is_ours(args)) and quantization_settings(open_folder(args.model, {})) is None
 
 
 def options_from(args: argparse.Namespace) -> dict[str, Any]:
     """Returns the arguments for `from_pretrained`."""
-    low_bit = args.low_bit or ("sym_int4" if is_float(args) else None)
-    return {"load_in_low_bit": low_bit, "kv_cache": args.kv_cache, **placement(args)}
+    if not is_gguf(args):
+        _config(args)  # This explains a name that is no model.
+    return {"load_in_low_bit": args.low_bit or auto.AUTO, "kv_cache": args.kv_cache, **placement(args)}
 
 
 def placement(args: argparse.Namespace) -> dict[str, Any]:

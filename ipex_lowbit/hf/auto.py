@@ -1,6 +1,8 @@
 """transformers' Auto classes, with the low-bit options."""
 
 import os
+from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar
 
 import transformers
@@ -17,14 +19,21 @@ from .conversion import finish
 from .dry_run import dry_run
 from .folder import ModelFolder, open_folder
 from .foreign import foreign_quantization, foreign_refusal, refuse_packed_tensors, transformers_reads
+from .foreign.methods import has_reader, quantization_settings, reader_for, refuse_if_all_float, unusual_weights_file
+from .foreign_load import Request
+from .foreign_quantizer import loading_arguments
 from .in_place import convert_in_place
 from .quantizer import register_with
 
+AUTO = "auto"  # As `load_in_low_bit`, this keeps what a checkpoint holds, and makes a float one sym_int4.
 _CHANGEABLE_AT_LOAD = ("kv_cache", "optimize_llm", "cpu_embedding")
 
 
 def take_options(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Removes the low-bit options that were given from `arguments`, and returns them by `LowBitConfig`'s names."""
+    """Removes the low-bit options that were given from `arguments`, and returns them by `LowBitConfig`'s names.
+
+    The format "auto" is not among them.
+    """
     options = {name: arguments.pop(name) for name in OPTIONS if name in arguments}
     spellings = [options.pop("low_bit", None), arguments.pop("load_in_low_bit", None)]
     spellings += [
@@ -32,7 +41,7 @@ def take_options(arguments: dict[str, Any]) -> dict[str, Any]:
         for flag, name in (("load_in_4bit", "sym_int4"), ("load_in_8bit", "sym_int8"))
         if arguments.pop(flag, False)
     ]
-    if formats := {get_format(name).name for name in spellings if name is not None}:
+    if formats := {get_format(name).name for name in spellings if name not in (None, AUTO)}:
         if len(formats) > 1:
             raise ValueError(
                 f"load_in_low_bit and load_in_4bit conflict: they ask for {' and '.join(sorted(formats))}."
@@ -54,6 +63,13 @@ def take_options(arguments: dict[str, Any]) -> dict[str, Any]:
     elif given is not None and options:
         raise ValueError(f"The low-bit options cannot be combined with a {type(given).__name__}.")
     return {name: value for name, value in options.items() if value is not None or name == "low_bit"}
+
+
+def _width_asked_for(arguments: dict[str, Any]) -> int | None:
+    """Returns the bits of `load_in_4bit` or `load_in_8bit`, unless a format is named as well."""
+    if any(arguments.get(name) not in (None, AUTO) for name in ("low_bit", "load_in_low_bit")):
+        return None
+    return 4 if arguments.get("load_in_4bit") else 8 if arguments.get("load_in_8bit") else None
 
 
 def _devices(device_map: Any) -> list[Any]:
@@ -99,6 +115,7 @@ class _AutoClass:
     @classmethod
     def _load(cls, name: Any, args: tuple[Any, ...], kwargs: dict[str, Any], must_be_packed: bool) -> Any:
         name, kwargs = intact_folder(name), drop_legacy_arguments(kwargs)
+        is_auto, bits = AUTO in (kwargs.get("load_in_low_bit"), kwargs.get("low_bit")), _width_asked_for(kwargs)
         calibration, options = kwargs.pop("calibration", None), take_options(kwargs)
         devices = _devices(kwargs.get("device_map"))
         for device in devices:
@@ -106,10 +123,10 @@ class _AutoClass:
         if kwargs.get("gguf_file") is not None or _is_gguf_path(name):
             if must_be_packed:
                 raise CheckpointError("load_low_bit opens a folder that save_low_bit wrote. Use from_gguf for GGUF.")
-            return cls._load_gguf(name, args, kwargs | {"calibration": calibration}, options)
+            return cls._load_gguf(name, args, kwargs | {"calibration": calibration}, options, is_auto)
         folder = open_folder(name, {key: kwargs[key] for key in HUB_ARGUMENTS if key in kwargs})
         saved, foreign = saved_config(folder.config), foreign_quantization(folder.config)
-        if saved or options:
+        if saved or options or is_auto:
             kwargs.setdefault("use_kernels", False)  # Kernels from the Hub would replace forwards that we fuse.
         if saved:
             if calibration is not None:
@@ -122,8 +139,20 @@ class _AutoClass:
                 register_with(model, config)
                 finish(model, config)
             return loaded
-        stays_stock = not options and calibration is None and not must_be_packed
+        stays_stock = not options and not is_auto and calibration is None and not must_be_packed
+        if not stays_stock and kwargs.get("dtype") is None and kwargs.get("torch_dtype") is None:
+            kwargs["dtype"] = default_dtype(devices)
+        if (
+            not (stays_stock or must_be_packed)
+            and (settings := quantization_settings(folder, kwargs.get("variant"))) is not None
+        ):
+            return cls._load_foreign(folder, settings, args, kwargs | {"calibration": calibration}, options, bits)
         if foreign is not None and not (stays_stock and transformers_reads(foreign)):
+            if has_reader(foreign):
+                raise CheckpointError(
+                    f"{name} is quantized with {foreign['quant_method']}. Open it with "
+                    "from_pretrained(..., load_in_low_bit='auto')."
+                )
             raise foreign_refusal(name, foreign)
         if must_be_packed:
             raise CheckpointError(
@@ -132,9 +161,7 @@ class _AutoClass:
         if stays_stock:
             return cls._load_checked(folder, args, kwargs, is_float=foreign is None)
 
-        config = LowBitConfig(options.pop("low_bit", None), **options)
-        if kwargs.get("dtype") is None and kwargs.get("torch_dtype") is None:
-            kwargs["dtype"] = default_dtype(devices)
+        config = LowBitConfig(options.pop("low_bit", "sym_int4" if is_auto else None), **options)
         if calibration is None:
             return cls._load_checked(folder, args, kwargs | {"quantization_config": config}, is_float=True)
         loaded = cls._load_checked(folder, args, kwargs, is_float=True)  # Calibration runs the whole float model.
@@ -142,8 +169,44 @@ class _AutoClass:
         return loaded
 
     @classmethod
-    def _load_checked(cls, folder: ModelFolder, args: tuple[Any, ...], kwargs: dict[str, Any], is_float: bool) -> Any:
-        """Runs transformers' own load, once the files have passed every check that needs no weights."""
+    def _load_foreign(
+        cls,
+        folder: ModelFolder,
+        settings: dict[str, Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        options: dict[str, Any],
+        bits: int | None,
+    ) -> Any:
+        reader = reader_for(folder.name, settings)
+        refuse_if_all_float(folder, settings, kwargs.get("variant"))
+        if kwargs.pop("calibration") is not None or options.get("static_activations"):
+            raise CheckpointError("The checkpoint is quantized already, and calibration needs the float weights.")
+        low_bit = options.pop("low_bit", None)
+        request = Request(
+            reader,
+            options=LowBitConfig(None if bits else low_bit, **options),
+            bits=bits,
+            saved_config={name: value for name, value in folder.config.items() if name != "quantization_config"},
+            ignore_mismatched_sizes=bool(kwargs.get("ignore_mismatched_sizes")),
+            key_mapping=kwargs.get("key_mapping"),
+        )
+        prepare = partial(loading_arguments, folder, request, unusual_weights_file(folder, settings))
+        return cls._load_checked(folder, args, kwargs, is_float=False, prepare=prepare)
+
+    @classmethod
+    def _load_checked(
+        cls,
+        folder: ModelFolder,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        is_float: bool,
+        prepare: Callable[[dict[str, Any]], dict[str, Any]] = dict,
+    ) -> Any:
+        """Runs transformers' own load, once the files have passed every check that needs no weights.
+
+        `prepare` makes the arguments for it.
+        """
         if kwargs.get("generation_config") is None:
             folder.check_generation_config()
         headers = None if kwargs.get("use_safetensors") is False else folder.headers(kwargs.get("variant"))
@@ -151,7 +214,9 @@ class _AutoClass:
         if folder.config_path and kwargs.get("config") is None:
             predicted_failure = dry_run(cls.stock, folder, headers, kwargs, is_float)
         try:
-            model, report = cls.stock.from_pretrained(folder.name, *args, **kwargs | {"output_loading_info": True})
+            model, report = cls.stock.from_pretrained(
+                folder.name, *args, **prepare(kwargs) | {"output_loading_info": True}
+            )
         except Exception as error:
             if predicted_failure and type(error) is predicted_failure[0]:
                 raise predicted_failure[1] from error
@@ -161,12 +226,14 @@ class _AutoClass:
         return (model, report) if kwargs.get("output_loading_info") else model
 
     @classmethod
-    def _load_gguf(cls, name: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: dict[str, Any]) -> Any:
+    def _load_gguf(
+        cls, name: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: dict[str, Any], is_auto: bool
+    ) -> Any:
         from .gguf import arguments, config, model  # The gguf package is slow to import.
 
         gguf_file = kwargs.pop("gguf_file", None)
         file = arguments.find_gguf(name if gguf_file else None, gguf_file or name, kwargs)
-        stays_stock = not options and gguf_file is not None and kwargs["calibration"] is None
+        stays_stock = not options and not is_auto and gguf_file is not None and kwargs["calibration"] is None
         if stays_stock and (file.architecture not in config.ARCHITECTURES or kwargs.get("quantization_config")):
             del kwargs["calibration"]
             return cls.stock.from_pretrained(name, *args, gguf_file=gguf_file, **kwargs)

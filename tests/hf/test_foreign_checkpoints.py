@@ -1,4 +1,4 @@
-"""A checkpoint that another tool has quantized is refused, with the way that works."""
+"""Another tool's checkpoint that cannot be read is refused, with the way that works."""
 
 import json
 

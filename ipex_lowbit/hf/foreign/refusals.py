@@ -1,4 +1,4 @@
-"""Recognises checkpoints that another tool has quantized."""
+"""Recognises checkpoints that another tool has quantized, and words the refusals of those that are not read."""
 
 import contextlib
 from collections.abc import Iterable, Mapping
@@ -6,10 +6,10 @@ from typing import Any
 
 from transformers.quantizers import AutoHfQuantizer
 
-from ..errors import CheckpointError
-from ..quantize.config import METHOD
+from ...errors import CheckpointError
+from ...quantize.config import METHOD
 
-_ADVICE = "Start from the original float model: from_pretrained(original, load_in_low_bit=...)."
+ADVICE = "Start from the original float model: from_pretrained(original, load_in_low_bit=...)."
 # This maps the last part of a tensor's name to the quantizing tools that write it. No float model has these names.
 _PACKED_NAMES = {
     **dict.fromkeys(("qweight", "qzeros"), "GPTQ or AWQ"),
@@ -43,14 +43,18 @@ def foreign_refusal(name: object, quantization: dict[str, Any]) -> CheckpointErr
     older_bitsandbytes = quantization.get("load_in_4bit") or quantization.get("load_in_8bit")
     method = quantization.get("quant_method") or ("bitsandbytes" if older_bitsandbytes else None)
     method = getattr(method, "value", method) or "a method that its quantization_config does not name"
-    return CheckpointError(f"{name} is quantized with {method!s:.60}, which ipex-lowbit does not read. {_ADVICE}")
+    return CheckpointError(f"{name} is quantized with {method!s:.60}, which ipex-lowbit does not read. {ADVICE}")
+
+
+def variant_refusal(variant: str) -> CheckpointError:
+    return CheckpointError(f"The checkpoint has {variant}, which ipex-lowbit does not read. {ADVICE}")
 
 
 def refuse_packed_tensors(name: object, unexpected: Iterable[str]) -> None:
     """Refuses tensors that another tool has packed. `unexpected` names those that the model has no place for."""
     for key in sorted(unexpected):
         if tool := _PACKED_NAMES.get(key.rpartition(".")[2]):
-            raise CheckpointError(f"{name} holds packed tensors from {tool}, such as {key}. {_ADVICE}")
+            raise CheckpointError(f"{name} holds packed tensors from {tool}, such as {key}. {ADVICE}")
 
 
 def refuse_integer_matrix(name: object, key: str, dtype: str) -> None:
@@ -59,4 +63,4 @@ def refuse_integer_matrix(name: object, key: str, dtype: str) -> None:
     `dtype` is safetensors' name for the stored type.
     """
     if dtype.startswith(("I", "U")):
-        raise CheckpointError(f"{name} is quantized already: its tensor {key} is {dtype}. {_ADVICE}")
+        raise CheckpointError(f"{name} is quantized already: its tensor {key} is {dtype}. {ADVICE}")
