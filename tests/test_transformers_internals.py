@@ -61,3 +61,13 @@ def test_load_hooks(tmp_path):
     model = Hooked.from_pretrained(tmp_path, dtype=torch.float32)
     assert reports == [({"lm_head.weight"}, [], set())]
     assert (model.model.norm.weight.dtype, model.lm_head.weight.dtype) == (torch.float16, torch.float32)
+
+
+def test_checkpoint_names():
+    names = internals.CheckpointNames(tiny.build("mixtral"))
+    assert names.find("layers.0.self_attn.q_proj.weight") == ("model.layers.0.self_attn.q_proj.weight", None)
+    key, pattern = names.find("model.layers.0.block_sparse_moe.experts.2.w3.weight")
+    assert key == "model.layers.0.mlp.experts.gate_up_proj" and not names.only_transposes(pattern)
+    gate, up = names.patterns_beside(pattern)
+    rows = zip((gate, gate, up, up), torch.arange(4).view(4, 1, 1), strict=True)
+    assert names.convert(key, list(rows))[key].flatten(1).tolist() == [[0, 2], [1, 3]]

@@ -59,6 +59,20 @@ def _override(target: Target, config: LowBitConfig) -> str | None:
     return found[-1] if found else None
 
 
+def _lossless_format(tensors: list[Tensor], files: MappedFiles) -> Format | None:
+    """Returns a 16-bit format that holds these values. Some tools save as float32 what they have read in 16 bits."""
+
+    def holds(dtype: torch.dtype, tensor: Tensor) -> bool:
+        if tensor.dtype != torch.float32:
+            return tensor.dtype == dtype
+        fits = all(torch.equal(part.to(dtype).float(), part) for part in tensor.reshape(-1).split(1 << 18))
+        files.release(tensor)
+        return fits
+
+    fitting = (format for dtype, format in _LOSSLESS.items() if all(holds(dtype, each) for each in tensors))
+    return next(fitting, None) if tensors else None
+
+
 class ForeignLoad:
     """Plans the load from the files' headers and zero points, before any weight is allocated."""
 
@@ -91,9 +105,9 @@ class ForeignLoad:
 
     def _float_tensors(
         self, tensors: dict[str, Tensor], entries: list[Entry], names: internals.CheckpointNames
-    ) -> dict[str, Tensor]:
+    ) -> dict[str, list[Tensor]]:
         """Maps the model's keys to the tensors that transformers is to load, and takes those that say nothing."""
-        floats, prefixes = {}, {entry.prefix for entry in entries}
+        floats, prefixes = dict[str, list[Tensor]](), {entry.prefix for entry in entries}
         for stored_key in sorted(tensors.keys() - self.taken, key=names.load_order):
             tensor, key = tensors[stored_key], names.find(stored_key)[0]
             if key in self.sources:
@@ -104,14 +118,14 @@ class ForeignLoad:
                     raise CheckpointError(
                         f"The checkpoint's tensor {stored_key} is {dtype_name(tensor.dtype)}, and has no scales."
                     )
-                floats[key] = tensor
+                floats.setdefault(key, []).append(tensor)
             elif stored_key.removesuffix("bias") in prefixes and not tensor.any():
                 self.taken.add(stored_key)  # AutoGPTQ gives every linear a bias.
             elif ACTIVATION_SCALES.search(stored_key):
                 self.taken.add(stored_key)
         return floats
 
-    def _untie(self, floats: dict[str, Tensor]) -> None:
+    def _untie(self, floats: dict[str, list[Tensor]]) -> None:
         """A tool that quantizes a tied head may store it apart from the embedding, and leave the tie in the config."""
         for pair in list(internals.declared_ties(self.model)):
             if any(key in self.sources for key in pair) and all(key in self.sources or key in floats for key in pair):
@@ -145,15 +159,14 @@ class ForeignLoad:
             )
         return format
 
-    def _float_load(self, floats: dict[str, Tensor]) -> FloatLoad:
+    def _float_load(self, floats: dict[str, list[Tensor]]) -> FloatLoad:
         """Packs the float matrices that the caller wants rounded, or that one of our formats holds as they are."""
         options = self.request.options.replace(low_bit="bf16")
         load = FloatLoad(self.model, options, self.transformers_files, self.model.config.dtype)
         targets = []
         for target in load.targets:
-            dtypes = {floats[key].dtype for key in _keys(target) if key in floats}
-            lossless = _LOSSLESS.get(dtypes.pop()) if len(dtypes) == 1 else None
-            format = target.format if _override(target, options) else lossless
+            tensors = [tensor for key in _keys(target) for tensor in floats.get(key, ())]
+            format = target.format if _override(target, options) else _lossless_format(tensors, self.files)
             if format and not self.sources.keys() & _keys(target):
                 target.format = format
                 targets.append(target)

@@ -10,6 +10,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from foreign_files import Gptq, write
 from gguf_files import small_model, write_gguf
 from huggingface_hub.errors import GatedRepoError
 
@@ -184,6 +185,18 @@ def test_a_damaged_config_is_one_line(run, model, tmp_path):
     (folder / "config.json").write_text("[]")
     for command in (("generate", "-p", "hi"), ("convert", tmp_path / "out", "--calibration", model / "text.txt")):
         assert "not a JSON object" in run(command[0], folder, *command[1:], status=1).err
+
+
+def test_another_tools_checkpoint(run, tmp_path):
+    folder, saved = tmp_path / "gptq", tmp_path / "saved"
+    write(folder, tiny.build("llama-biased").half(), Gptq(sym=False))
+    tiny.tokenizer().save_pretrained(folder)
+    assert "asym_int4" in run("convert", folder, saved).out
+    prompt = ("-p", "Hello", "--max-new-tokens", 6)
+    assert run("generate", folder, *prompt).out == run("generate", saved, *prompt, "--low-bit", "auto").out
+    assert "'auto'" in run("generate", folder, *prompt, "--low-bit", "nf4", status=1).err
+    assert "would be lost" in run("convert", folder, folder, status=1).err
+    assert "--reference" in run("bench", folder, status=1).err
 
 
 def test_a_gguf_file(run, tmp_path):

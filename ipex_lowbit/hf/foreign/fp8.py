@@ -35,7 +35,7 @@ def e4m3_matrix(
     codes = entry.take(part, [torch.float8_e4m3fn], (rows, cols)).view(torch.uint8)
 
     def checked_codes(some: slice) -> Tensor:
-        if (codes[some] & 127).max() == 127:
+        if (codes[some] & 127).amax() == 127:
             raise entry.error(part, "holds NaN")
         return codes[some]
 

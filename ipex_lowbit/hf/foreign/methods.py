@@ -30,9 +30,11 @@ def _auto_round(settings: Mapping[str, Any]) -> Reader:
     layout = setting(settings, "packing_format", str) or setting(settings, "backend", str, "auto_round:auto_gptq")
     if "awq" in layout:
         return AwqReader({key: value for key, value in settings.items() if key != "backend"})
-    if layout in ("auto_round", "auto_round:gptqmodel", "auto_round:exllamav2", "auto_round:tritonv2"):
+    if "marlin" in layout:
+        raise variant_refusal(f"auto-round's packing_format {layout!r:.60}")
+    if "gptqmodel" in layout or layout in ("auto_round", "auto_round:exllamav2", "auto_round:tritonv2"):
         return GptqReader({**settings, "checkpoint_format": "gptq_v2"})
-    if layout == "auto" or ("gptq" in layout and "marlin" not in layout):
+    if layout == "auto" or "gptq" in layout:
         return GptqReader({**settings, "checkpoint_format": "gptq"})
     if layout in ("auto_round:fp8", "auto_round:fp8_static"):
         return Fp8Reader(settings)

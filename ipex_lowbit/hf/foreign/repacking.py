@@ -16,6 +16,7 @@ from .refusals import variant_refusal
 
 # The first of these that holds the values is used.
 _INTEGER_FORMATS = ("sym_int4", "asym_int4", "sym_int5", "asym_int5", "sym_int8")
+_WEIGHTS_AT_ONCE = 1 << 19  # The unpacked codes then stay in a core's cache.
 _E4M3_UNIT = 256  # Our fp8_e4m3 has the values of E4M3 divided by this.
 # Rounding to fp16 may move a scale by this share of itself, or of its matrix's mean if that is larger.
 _SCALE_TOLERANCE = 2e-3
@@ -125,7 +126,7 @@ class _Repacker:
     def write(self, source: Source, panels: Tensor) -> None:
         """Fills `panels` some rows at a time, so that the unpacked codes of a large matrix are never held whole."""
         groups, cols = list(map(self._scales, source.matrices)), source.matrices[0].cols
-        rows, step = source.outputs, self.format.rows_at_once(cols)
+        rows, step = source.outputs, PANEL * ceil_div(_WEIGHTS_AT_ONCE, PANEL * cols)
         for start in range(0, rows, step):
             stop = min(start + step, rows)
             picked = torch.arange(start, stop) if source.rows is None else source.rows[start:stop]

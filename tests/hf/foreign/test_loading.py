@@ -11,11 +11,12 @@ import tiny
 import torch
 import transformers as tf
 from foreign_files import LINEARS, Awq, Fp8, Gptq, IntQuantized, PackQuantized, edit_config, edit_tensors, write
+from gguf_files import small_model, write_gguf
 from safetensors.torch import load_file, save_file
 
 import ipex_lowbit
 from ipex_lowbit import AutoModelForCausalLM, CheckpointError, LowBitConfig, dequantize, explain, optimize_model
-from ipex_lowbit.formats import base
+from ipex_lowbit.hf.foreign import repacking
 
 UP = "model.layers.0.mlp.up_proj"
 
@@ -61,6 +62,7 @@ METHODS = {
     "pack": (PackQuantized(group_size=-1), "sym_int4"),
     "pack-asymmetric-actorder": (PackQuantized(sym=False, actorder="group"), "asym_int4"),
     "pack-5bit": (PackQuantized(5, sym=False), "asym_int5"),
+    "pack-6bit": (PackQuantized(6, sym=False), "sym_int8"),
     "pack-8bit": (PackQuantized(8, -1), "sym_int8"),
     "w8a8": (IntQuantized(), "w8a8"),
     "fp8-tensor": (Fp8("tensor"), "fp8_e4m3"),
@@ -71,7 +73,7 @@ METHODS = {
 
 @pytest.mark.parametrize("name", METHODS)
 def test_each_layout_keeps_its_values(folder, tmp_path, name, monkeypatch):
-    monkeypatch.setattr(base, "_WEIGHTS_AT_ONCE", 4096)  # Each matrix is then repacked in several parts.
+    monkeypatch.setattr(repacking, "_WEIGHTS_AT_ONCE", 4096)  # Each matrix is then repacked in several parts.
     method, format = METHODS[name]
     stock = write(folder, tiny.build("llama-biased").half(), method)
     model, report = load(folder, output_loading_info=True)
@@ -128,7 +130,50 @@ def test_a_quantized_router_and_experts_of_two_widths(folder):
     assert_same_weights(model, stock)
 
 
-def test_stacks_that_are_stored_whole_in_fp8(folder):
+def test_experts_under_the_names_that_tools_give_any_stack(folder):
+    stock = write(folder, tiny.build("mixtral"), Awq())
+
+    def rename(tensors):
+        for key in [key for key in tensors if ".experts." in key]:
+            new = key.replace("block_sparse_moe", "mlp").replace("w1", "gate_proj").replace("w3", "up_proj")
+            tensors[new.replace("w2", "down_proj")] = tensors.pop(key)
+
+    edit_tensors(folder, rename)
+    assert_same_weights(load(folder), stock)
+
+
+def test_gptqmodels_words(folder):
+    """It takes 1 from each zero point by subtracting from the whole word, and its words may be of 16 bits."""
+    stock = write(folder, tiny.build("llama", intermediate_size=96), Gptq(sym=False, checkpoint_format="gptq_v2"))
+
+    def to_v1(tensors):
+        for key, words in tensors.items():
+            if key.endswith("qzeros"):
+                tensors[key] = words.view(torch.int16) - 0x1111
+            elif key.endswith("qweight"):
+                tensors[key] = words.T.contiguous().view(torch.int16).T
+
+    edit_tensors(folder, to_v1)
+    changes = {"checkpoint_format": "gptq", "meta": {"quantizer": ["gptqmodel:2.2.0"]}}
+    edit_config(folder, lambda config: config["quantization_config"].update(changes))
+    assert_same_weights(load(folder), stock)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float8_e8m0fnu])
+def test_fp8_with_exponents_for_scales(folder, dtype):
+    def method(shape):
+        parts, _ = Fp8("channel")(shape)
+        exponents = torch.randint(115, 119, (shape[0], 1), dtype=torch.uint8)
+        values = parts["weight"].float() * 2.0 ** (exponents.float() - 127)
+        return parts | {"weight_scale": exponents.view(dtype)}, values
+
+    method.config = {"quant_method": "fbgemm_fp8"}
+    stock = write(folder, tiny.build("llama"), method)
+    assert_same_weights(load(folder), stock)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_stacks_that_are_stored_whole_in_fp8(folder, transposed):
     stock, method = tiny.build("qwen3-moe"), Fp8([32, 32])
     stock.save_pretrained(folder, save_original_format=False)
 
@@ -136,7 +181,8 @@ def test_stacks_that_are_stored_whole_in_fp8(folder):
         for key in [key for key in tensors if tensors[key].ndim == 3]:
             parts, values = zip(*(method(each.shape) for each in tensors[key]), strict=True)
             stock.get_parameter(key).copy_(torch.stack(values))
-            tensors.update({key + part[6:]: torch.stack([each[part] for each in parts]) for part in parts[0]})
+            stacks = {key + part[6:]: torch.stack([each[part] for each in parts]) for part in parts[0]}
+            tensors.update({name: each.mT if transposed else each for name, each in stacks.items()})
 
     edit_tensors(folder, quantize)
     edit_config(folder, lambda config: config.update(quantization_config=method.config))
@@ -231,6 +277,13 @@ def test_float_weights_keep_their_values_and_ties(folder, dtype, format):
     assert rounded["lm_head"] == rounded["model.embed_tokens"] == "sym_int8"
 
 
+def test_float32_that_holds_16_bit_values(folder):
+    stock = write(folder, tiny.build("llama").bfloat16().float(), Gptq())
+    model = load(folder)
+    assert explain(model).formats["lm_head"] in ("fp16", "bf16")
+    assert_same_weights(model, stock)
+
+
 def test_a_quantized_embedding_stays_tied(folder):
     stock = write(folder, tiny.build("llama"), PackQuantized(), f"{LINEARS}|embed_tokens")
     model = load(folder)
@@ -293,6 +346,26 @@ def test_auto_on_float_and_low_bit_checkpoints(folder, tmp_path):
     (folder / "quantize_config.json").write_text('{"bits": 4}')  # It was left over from another model.
     assert explain(load(folder)).formats[UP] == "sym_int4"
     assert_reloads(load(folder, load_in_low_bit="nf4"), tmp_path / "saved")
+
+
+def test_auto_on_a_gguf_file(tmp_path):
+    path = write_gguf(tmp_path, small_model())
+    expected = explain(AutoModelForCausalLM.from_gguf(path)[0]).formats
+    assert explain(load(path.parent, gguf_file=path.name)).formats == explain(load(path)).formats == expected
+
+
+def test_a_model_that_brings_its_own_code(folder):
+    stock = write(folder, tiny.build("llama").half(), Gptq())
+    (folder / "own.py").write_text(
+        "import transformers\n"
+        "class OwnConfig(transformers.LlamaConfig):\n    model_type = 'own_gptq'\n"
+        "class OwnModel(transformers.LlamaForCausalLM):\n    config_class = OwnConfig\n"
+    )
+    auto_map = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    edit_config(folder, lambda config: config.update(model_type="own_gptq", auto_map=auto_map))
+    model = load(folder, trust_remote_code=True)
+    assert type(model).__name__ == "OwnModel"
+    assert_same_weights(model, stock)
 
 
 def as_shards(folder):
