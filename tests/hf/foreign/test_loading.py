@@ -318,7 +318,7 @@ def test_options(folder):
 
 
 def test_a_device_map(folder, device):
-    stock = write(folder, tiny.build("llama").half(), Gptq())
+    stock = write(folder, tiny.build("llama").half(), Gptq(desc_act=True))
     model = load(folder, device_map=str(device))
     assert {(each.device, each.dtype) for each in model.parameters()} == {(device, torch.float16)}
     assert_same_weights(model.cpu(), stock)

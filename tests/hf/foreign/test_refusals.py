@@ -45,6 +45,7 @@ def assert_refused(folder, cause, **options):
     ("kind", "options", "cause"),
     [
         ("gptq", {"load_in_low_bit": "nf4"}, "load_in_low_bit='auto'.*nf4"),
+        ("gptq", {"load_in_low_bit": "rot4"}, "load_in_low_bit='auto'.*rot4"),
         ("awq", {"load_in_low_bit": "sym_int4"}, "asym_int4.*load_in_low_bit='auto'"),
         ("gptq8", {"load_in_4bit": True}, "load_in_low_bit='auto'.*load_in_4bit"),
         ("gptq", {"load_in_4bit": True, "overrides": {"up_proj": "sym_int8"}}, "overrides.*up_proj"),
