@@ -19,7 +19,7 @@ LB_INLINE I each_byte_is(int byte) { return splat_int(int(0x01010101u * unsigned
 // What an integer codec is, unless it says otherwise.
 struct IntegerCodec {
   static constexpr bool kInteger = true, kRowScale = false;
-  static constexpr bool kRotated = false;  // It multiplies rotated activations of seven bits, in a NarrowDot.
+  static constexpr bool kRotated = false;  // It multiplies rotated activations, in a NarrowDot.
   static constexpr int kParts = 1;         // The number of equal parts of a block that have their own scales.
   // A panel's header has kPanelHeader bytes, and kSuperBytes for each superblock.
   static constexpr int kPanelHeader = 0, kSuperBytes = 0;

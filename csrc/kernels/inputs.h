@@ -143,27 +143,32 @@ class Input {
     describe(out[1], scale, sum_of(high));
   }
 
-  // Rotated activations have no outliers, so seven bits lose no more than eight do otherwise.
+  // Lanes 0 and 2 of the result have the sums over the columns that make up NarrowDot's two halves.
+  static LB_INLINE F sums_by_pair(F a) {
+    a = a + swap_lanes<8>(a);
+    a = a + swap_lanes<4>(a);
+    return a + swap_lanes<1>(a);
+  }
+
+  // Few rotated blocks are so flat that NarrowDot's limit, and not their largest number, sets the scale.
+  // Rounding may add 1/2 to each of the sixteen sizes under that limit.
   LB_INLINE void put_rotated(RoundedBlock& out, i64 column, F low, F high) const {
     const Array scales = floats(linear_->input_scale);
     low = low * load(scales, column, linear_->cols);
     high = high * load(scales, column + kLanes, linear_->cols);
     rotate_block(low, high);
-    const float scale = max_of(max(abs(low), abs(high))) * (1 / 63.f), gain = inverse(scale);
+    const F limited = sums_by_pair(abs(low) + abs(high)) * (127.f / (1023 - 8));
+    const float scale = max_of(max(limited, max(abs(low), abs(high)))) * (1 / 127.f), gain = inverse(scale);
     low = round(low * gain);
     high = round(high * gain);
     store_i8(out.codes, truncate(low));
     store_i8(out.codes + kLanes, truncate(high));
-    F sums = low + high;
-    sums = sums + swap_lanes<8>(sums);
-    sums = sums + swap_lanes<4>(sums);
-    sums = sums + swap_lanes<1>(sums);
-    float pairs[kLanes];  // Lanes 0 and 2 have the sums for NarrowDot's two offsets.
-    store(pairs, sums);
-    describe(out, scale * kRotationGain, pairs[0] + pairs[2]);
+    float sums[kLanes];
+    store(sums, sums_by_pair(low + high));
+    describe(out, scale * kRotationGain, sums[0] + sums[2]);
     if (kBytesSaturate && !std::isnan(out.scale)) {
-      const std::int16_t offsets[] = {std::int16_t(-zero_ * int(pairs[0])),
-                                      std::int16_t(-zero_ * int(pairs[2]))};
+      const std::int16_t offsets[] = {std::int16_t(-zero_ * int(sums[0])),
+                                      std::int16_t(-zero_ * int(sums[2]))};
       std::memcpy(&out.offset, offsets, sizeof offsets);
     }
   }

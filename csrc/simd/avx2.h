@@ -218,9 +218,8 @@ struct Dot {
   }
 };
 
-// The int16 sums start from their offsets and may wrap around on the way. Each ends as the sum of sixteen
-// products of a centred code and an activation, at most 16 * 32 * 63 = 32256, so a whole block stays in
-// int16.
+// The int16 sums start from their offsets and may wrap around on the way. Each ends as a sum of products of
+// centred codes and activations, which is at most 32 * 1023 = 32736, so a whole block stays in int16.
 struct NarrowDot {
   I run;
 

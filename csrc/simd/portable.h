@@ -226,8 +226,9 @@ struct Dot {
   I total() const { return sum; }
 };
 
-// A `Dot` for codes within 32 of their zero point, and activations of at most 63. Where bytes saturate, its
-// `offset` is two int16: one for the first two columns of every group, and one for the last two.
+// A `Dot` for codes within 32 of their zero point. One half of its columns are the first two of every group,
+// and the other the last two. In each half the activations' sizes must sum to at most 1023. Where bytes
+// saturate, `offset` is an int16 for each half.
 using NarrowDot = Dot<64>;
 
 }  // namespace

@@ -5,17 +5,20 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar
 
+import torch
 import transformers
 from torch import nn
 
 from ..backends.xpu import require_device
 from ..errors import CheckpointError
-from ..formats import get_format
+from ..formats import RotatedFormat, get_format
+from ..quantize.calibration import needs_float_model
 from ..quantize.config import OPTIONS, LowBitConfig
 from ..quantize.packing import check_kv_cache
 from .arguments import HUB_ARGUMENTS, default_dtype, drop_legacy_arguments
 from .checkpoint import intact_folder, saved_config
 from .conversion import finish
+from .drafts import plan_load
 from .dry_run import dry_run
 from .folder import ModelFolder, open_folder
 from .foreign import foreign_quantization, foreign_refusal, refuse_packed_tensors, transformers_reads
@@ -162,11 +165,27 @@ class _AutoClass:
             return cls._load_checked(folder, args, kwargs, is_float=foreign is None)
 
         config = LowBitConfig(options.pop("low_bit", "sym_int4" if is_auto else None), **options)
-        if calibration is None:
-            return cls._load_checked(folder, args, kwargs | {"quantization_config": config}, is_float=True)
-        loaded = cls._load_checked(folder, args, kwargs, is_float=True)  # Calibration runs the whole float model.
-        convert_in_place(_model_in(loaded), config, calibration)
-        return loaded
+        return cls._load_float(folder, args, kwargs, config, calibration)
+
+    @classmethod
+    def _load_float(
+        cls, folder: ModelFolder, args: tuple[Any, ...], kwargs: dict[str, Any], config: LowBitConfig, calibration: Any
+    ) -> Any:
+        """Converts a float checkpoint, tensor by tensor unless calibration has to run the whole float model."""
+
+        def load(config: LowBitConfig, **changes: Any) -> Any:
+            return cls._load_checked(folder, args, kwargs | {"quantization_config": config} | changes, is_float=True)
+
+        is_rotated = any(isinstance(format, RotatedFormat) for format in config.formats)
+        if calibration is not None and (not is_rotated or any(map(needs_float_model, config.formats))):
+            loaded = cls._load_checked(folder, args, kwargs, is_float=True)
+            convert_in_place(_model_in(loaded), config, calibration)
+            return loaded
+        if is_rotated:
+            on_cpu = default_dtype(_devices(kwargs.get("device_map"))) == torch.float32
+            changes: dict[str, Any] = {"output_loading_info": False, **({"dtype": torch.float32} if on_cpu else {})}
+            config = plan_load(partial(load, **changes), config, calibration)
+        return load(config)
 
     @classmethod
     def _load_foreign(

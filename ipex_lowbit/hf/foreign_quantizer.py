@@ -14,7 +14,7 @@ from ..quantize.packing import check_kv_cache
 from .arguments import HUB_ARGUMENTS
 from .folder import ModelFolder
 from .foreign_load import ForeignLoad, Request
-from .quantizer import LowBitQuantizer
+from .quantizer import LowBitQuantizer, copy_out
 
 _METHOD = "ipex_lowbit_foreign"  # This only picks the quantizer for a load. It is never saved.
 _FOR_THE_MODEL = (*HUB_ARGUMENTS, "trust_remote_code", "code_revision", "dtype", "torch_dtype")
@@ -53,9 +53,7 @@ class _ForeignQuantizer(LowBitQuantizer):
         self._float_load = load.float_load
 
         def loaded(missing: set[str], misshapen: list[Any], unexpected: set[str]) -> None:
-            for tensor in (*model.parameters(), *model.buffers()):
-                if (own := load.transformers_files.copy_out(tensor)) is not tensor:
-                    tensor.data = own
+            copy_out(model, load.transformers_files)
             load.loaded(missing, misshapen, unexpected, self._device_map)
             for _, weight in packed_weights(model):
                 internals.mark_initialized(weight)

@@ -44,7 +44,7 @@ class LowBitQuantizer(internals.HfQuantizer):
 
         def loaded(*report: Any) -> None:
             self._float_load = None
-            _copy_out(model, files)
+            copy_out(model, files)
             load.loaded(*report)
             for _, weight in packed_weights(model):
                 internals.mark_initialized(weight)
@@ -94,7 +94,7 @@ class LowBitQuantizer(internals.HfQuantizer):
         return True  # The model trains through adapters.
 
 
-def _copy_out(model: nn.Module, files: MappedFiles) -> None:
+def copy_out(model: nn.Module, files: MappedFiles) -> None:
     """Moves what was loaded out of the mapped files."""
     for tensor in (*model.parameters(), *model.buffers()):
         if (copy := files.copy_out(tensor)) is not tensor:

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from .. import transformers_internals as internals
-from ..formats import FORMATS
 from ..fusion.install import has_fused_decoder
 from ..nn.packed import HoldsPacked
 from ..nn.readonly import ReadOnly
@@ -29,8 +28,7 @@ def record_contents(model: nn.Module, config: LowBitConfig) -> None:
     config.modules, holders, state = {}, defaultdict(list), model.state_dict(keep_vars=True)
     weights = dict(packed_weights(model, remove_duplicate=False))
     config.ordered = [name for name, weight in weights.items() if "input_order" in weight.matrix.scales]
-    formats = [FORMATS[name] for name in (config.low_bit, *config.overrides.values()) if name]
-    versions = [each.version for each in (*formats, *(weight.matrix.format for weight in weights.values()))]
+    versions = [each.version for each in (*config.formats, *(weight.matrix.format for weight in weights.values()))]
     has_experts = any(weight.stack for weight in weights.values())
     config.format_version = max([3 if config.ordered else 2 if has_experts else 1, *versions])
     for name, weight in weights.items():

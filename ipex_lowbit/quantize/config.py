@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from ..errors import CheckpointError, unknown
-from ..formats import get_format
+from ..formats import Format, get_format
 from ..state.codecs import get_codec
 from ..transformers_internals import QuantizationConfigMixin, register_quantization_config
 
@@ -77,6 +77,11 @@ class LowBitConfig(QuantizationConfigMixin):
     @property
     def overrides(self) -> dict[str, str]:
         return {pattern: name for pattern, name in self._overrides}  # noqa: C416 (the pairs are lists)
+
+    @property
+    def formats(self) -> list[Format]:
+        """Lists the formats that the options name."""
+        return [get_format(name) for name in (self.low_bit, *self.overrides.values()) if name]
 
     def replace(self, **changes: Any) -> "LowBitConfig":
         """Returns a validated copy with some options changed."""

@@ -23,12 +23,13 @@ from ipex_lowbit.formats import FORMATS
 from ipex_lowbit.hf.mapped import MappedFiles
 
 HERE = Path(__file__).parents[1]
+FIRST_FORMATS = [name for name, format in FORMATS.items() if format.version == 1]
 
 
 def mixed(family="llama"):
-    """Every format, a skipped module, a tie, smoothing and static scales."""
+    """Every format of version 1, a skipped module, a tie, smoothing and static scales."""
     linears = [name for name, each in tiny.build(family).named_modules() if isinstance(each, nn.Linear)]
-    options = {"overrides": dict(zip(linears[1:], FORMATS, strict=False)), "modules_to_not_convert": linears[:1]}
+    options = {"overrides": dict(zip(linears[1:], FIRST_FORMATS, strict=False)), "modules_to_not_convert": linears[:1]}
     return optimize_model(
         tiny.build(family),
         "w8a8",
@@ -113,7 +114,7 @@ def test_the_version_1_fixture_opens(backend):
         AutoModelForCausalLM.load_low_bit(fixture),
         load_file(HERE / "fixtures" / "format_1_expected.safetensors"),
     )
-    assert set(explain(model).formats.values()) == set(FORMATS) and explain(model).kv_cache == "sym_int8"
+    assert set(explain(model).formats.values()) == set(FIRST_FORMATS) and explain(model).kv_cache == "sym_int8"
     assert tiny.error(ipex_lowbit.dequantize(model)(expected["ids"]).logits, expected["logits"]) < 1e-5
     assert tiny.error(model(expected["ids"]).logits, expected["logits"]) < 0.05
     assert_fused(model, backend)
@@ -273,7 +274,7 @@ DAMAGE = {
         lambda folder: edit_json(folder / "config.json", lambda config: config.update(num_hidden_layers=1)),
         r"holds model\.layers\.1\.",
     ),
-    "newer": (options(format_version=3, novelty=1), "format version 3"),
+    "newer": (options(format_version=4, novelty=1), "format version 4"),
     "unknown format": (options(modules={"int3": ["lm_head"]}), "'int3'"),
     "malformed": (options(modules=[1]), "malformed"),
     "ipex-llm": (

@@ -77,7 +77,7 @@ def test_a_step_reads_each_chosen_expert_once(variant, low_bit, bound, backend, 
     assert sum(tokens for _, tokens in matmuls) == 2 * inputs[1].numel()
 
 
-@pytest.mark.parametrize("format", [name for name in FORMATS if name != "w8a8"])
+@pytest.mark.parametrize("format", [name for name, format in FORMATS.items() if not format.scales_inputs])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_the_matrix_holds_each_expert_in_whole_panels(format, transposed):
     module = experts(is_transposed=transposed)

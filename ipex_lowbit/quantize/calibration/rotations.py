@@ -27,12 +27,9 @@ def is_rotated(format: Format | str | None) -> bool:
     return isinstance(FORMATS.get(format) if isinstance(format, str) else format, RotatedFormat)
 
 
-def asks_for_rotation(config: LowBitConfig) -> bool:
-    return any(map(is_rotated, (config.low_bit, *config.overrides.values())))
-
-
 def draft_format(name: Any) -> Any:
-    return "sym_int4" if is_rotated(name) else name
+    """A rotated model's embeddings are iq4_nl."""
+    return "sym_int4" if is_rotated(name) or name == "iq4_nl" else name
 
 
 def draft_config(config: LowBitConfig) -> LowBitConfig:

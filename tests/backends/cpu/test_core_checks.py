@@ -107,7 +107,12 @@ def test_levels_and_threads(function):
 @pytest.mark.parametrize("function", ["linear", "quantize", "gather"])
 def test_matrices(function):
     calls = Calls()
-    without_kernel = {"linear": [], "quantize": [0], "gather": [0, header.FORMAT_NUMBERS["w8a8"]]}[function]
+    numbers = [(header.FORMAT_NUMBERS[name], format) for name, format in FORMATS.items()]
+    without_kernel = {
+        "linear": [],
+        "quantize": [0, *(number for number, format in numbers if not format.has_native_quantizer)],
+        "gather": [0, *(number for number, format in numbers if format.scales_inputs)],
+    }[function]
     for format in (-1, len(FORMATS) + 1, 2**32 + 1, *without_kernel):
         calls.assert_refused(function, "weight format", format=format)
     for field in ("dtype", "weight.dtype", "bias.dtype"):
@@ -133,6 +138,11 @@ def test_counts_scales_and_ids():
     for given in ("input_scale", "static_scale"):
         calls.assert_refused("linear", "null", format=w8a8, **{given: calls.x.data_ptr()})
     calls.assert_refused("linear", "size", format=w8a8, cols=2**17 + 1)
+    rot4, anywhere = header.FORMAT_NUMBERS["rot4"], calls.x.data_ptr()
+    calls.assert_refused("linear", "null", format=rot4)
+    calls.assert_refused("quantize", "null", format=rot4)
+    calls.assert_refused("linear", "weight format", format=rot4, input_scale=anywhere, input_order=anywhere)
+    calls.assert_refused("gather", "weight format", input_order=anywhere)
     for bad in (-1, 20, 2**32):
         calls.ids[2] = bad
         calls.assert_refused("gather", "token id")

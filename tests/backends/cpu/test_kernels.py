@@ -10,17 +10,28 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from rounding import assert_rows_encode
+from scipy.linalg import hadamard
 from torch import nn
 
 from ipex_lowbit import dequantize, optimize_model
 from ipex_lowbit.backends import cpu
-from ipex_lowbit.formats import FORMATS, Codes
+from ipex_lowbit.formats import FORMATS, Codes, KQuantFormat
+from ipex_lowbit.formats.k_quants import SuperCodes
+from ipex_lowbit.formats.matrix import Operand, PackedMatrix
 from ipex_lowbit.state.codecs import CODECS
 
 DTYPES = st.sampled_from([torch.float32, torch.float16, torch.bfloat16])
-SIZES = st.sampled_from([1, 2, 15, 16, 17, 31, 32, 33, 64, 97, 100, 193])
+SIZES = st.sampled_from([1, 2, 15, 16, 17, 31, 32, 33, 64, 97, 100, 193, 290])
 TOKENS = st.sampled_from([0, 1, 2, 3, 4, 5, 6, 7, 8, 13, 23, 24, 25, 271])
 UNROUNDED = ("fp16", "bf16", "fp8_e4m3", "fp8_e5m2")
+
+
+ROTATED = ("rot4", "rot3")
+
+
+def packed_linear(cols, rows, biased, name):
+    data = [torch.randn(9, cols) * torch.logspace(-1, 1, cols)] if name in ROTATED else None
+    return optimize_model(nn.Linear(cols, rows, biased), name, calibration=data)
 
 
 def as_the_kernel_rounds(x, name):
@@ -47,15 +58,15 @@ def as_the_kernel_reads(linear):
     return (book[codes.long()] * scales[..., None]).flatten(1)[:rows, :cols]
 
 
-def assert_product(y, x, weights, bias):
+def assert_product(y, x, weights, bias, play=0):
     """Each output is a float32 sum of its terms, rounded once to the output's dtype."""
     expected = x @ weights.double().T + (0 if bias is None else bias.double())
     terms = x.abs().sum(-1, keepdim=True) * weights.abs().amax(-1) + (0 if bias is None else bias.abs())
     assert y.shape == expected.shape
-    assert ((y - expected).abs() <= 2e-6 * terms + torch.finfo(y.dtype).eps * expected.abs() + 1e-7).all()
+    assert ((y - expected).abs() <= 2e-6 * terms + torch.finfo(y.dtype).eps * expected.abs() + 1e-7 + play).all()
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", [name for name in FORMATS if name not in ROTATED])
 @given(rows=SIZES, cols=SIZES, tokens=TOKENS, dtype=DTYPES, biased=st.booleans(), strided=st.booleans())
 def test_linear(level, name, rows, cols, tokens, dtype, biased, strided):
     torch.manual_seed(rows + cols)
@@ -66,20 +77,71 @@ def test_linear(level, name, rows, cols, tokens, dtype, biased, strided):
     assert_product(linear(x), as_the_kernel_rounds(x, name), as_the_kernel_reads(linear), linear.bias)
 
 
+@pytest.mark.parametrize("name", ROTATED)
+@given(rows=SIZES, cols=SIZES, tokens=TOKENS, dtype=DTYPES, biased=st.booleans())
+def test_rotated_linear(level, name, rows, cols, tokens, dtype, biased):
+    """scipy's Hadamard matrix turns the inputs. One that lands within float32's error of a tie may round either way."""
+    torch.manual_seed(rows + cols)
+    linear, turn = packed_linear(cols, rows, biased, name).to(dtype), torch.tensor(hadamard(32) / 32**0.5)
+    x = (torch.randn(tokens, cols) * torch.logspace(-2, 2, tokens)[:, None]).to(dtype)
+    x[2:3] = 0
+    blocks = nn.functional.pad(x.double() * linear.input_scale, (0, -cols % 32)).unflatten(1, (-1, 32)) @ turn
+    halves = blocks.abs().unflatten(2, (8, 2, 2)).sum((2, 4))
+    steps = torch.maximum(blocks.abs().amax(2) / 127, halves.amax(2) / 1015)[..., None]
+    exact = (blocks / steps).nan_to_num()
+    codes, scales, _ = linear.format.unpack(linear.format.panels(linear.packed(), cols))
+    weights = (linear.format.values(codes).double() * scales[..., None]).flatten(1)[:rows]
+    ties = ((exact % 1 - 0.5).abs() < 1e-4) * steps
+    assert_product(
+        linear(x), (exact.round() * steps).flatten(1), weights, linear.bias, ties.flatten(1) @ weights.abs().T
+    )
+
+
+@pytest.mark.parametrize("name", ROTATED)
+@pytest.mark.parametrize("tokens", [1, 4, 30])
+def test_extreme_rotated_codes_do_not_overflow(level, name, tokens):
+    """One input in each block turns into 32 of one size, which the kernel rounds to 63. Its place sets their signs."""
+    format, linear = FORMATS[name], packed_linear(256, 16, False, name)
+    codes = torch.tensor([0, 2**format.code_bits - 1], dtype=torch.uint8).repeat(8)[:, None, None].repeat(1, 8, 32)
+    codes[2:4, :, 2::4] = codes[2:4, :, 3::4] = codes[:2, :1, :1].flip(0)
+    linear.packed().copy_(format.from_panels(format.pack(Codes(codes, torch.ones(16, 8).half())), 16, 256))
+    for place, sign in ((0, 1), (0, -1), (2, 1), (2, -1)):
+        x = (torch.arange(256) % 32 == place).float().expand(tokens, -1) * sign
+        torch.testing.assert_close(linear(x), x @ linear.dequantized().T * 63 / (1015 / 16), rtol=1e-5, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["sym_int4", "asym_int4", "sym_int8", "fp8_e4m3"])
+@settings(max_examples=8)
+@given(rows=SIZES, cols=SIZES, tokens=TOKENS, dtype=DTYPES)
+def test_inputs_in_another_order(level, name, rows, cols, tokens, dtype):
+    plain, order = optimize_model(nn.Linear(cols, rows), name).matrix, torch.randperm(cols)
+    matrix = PackedMatrix(plain.format, cols, plain.packed(), {"input_order": order.int()})
+    x = torch.randn(tokens, cols).to(dtype)
+    assert torch.equal(matrix.dequantized()[:, order], plain.dequantized())
+    assert torch.equal(cpu.linear(Operand(matrix), x), cpu.linear(Operand(plain), x[:, order]))
+
+
 @given(rows=SIZES, cols=SIZES, tokens=TOKENS, dtype=DTYPES)
 def test_dense_linear(level, rows, cols, tokens, dtype):
     weights, bias, x = torch.randn(rows, cols).to(dtype), torch.randn(rows).to(dtype), torch.randn(tokens, cols)
     assert_product(cpu.dense_linear(weights, bias, x), x.double(), weights, bias)
 
 
-@pytest.mark.parametrize("name", [name for name in FORMATS if name not in UNROUNDED])
+@pytest.mark.parametrize("name", [name for name in FORMATS if name not in (*UNROUNDED, *ROTATED)])
 @pytest.mark.parametrize("tokens", [1, 4, 30])
 def test_extreme_codes_do_not_saturate(level, name, tokens):
     format, linear = FORMATS[name], optimize_model(nn.Linear(256, 16, False), name)
-    ends = format.codebook.nan_to_num().aminmax()
-    codes = torch.stack([(format.codebook == end).nonzero()[0, 0] for end in ends]).repeat(8).to(torch.uint8)
-    scales = torch.ones(16, 1) if name == "w8a8" else torch.ones(16, 8).half()
-    panels = format.pack(Codes(codes[:, None, None].expand(16, 8, 32), scales, scales if format.has_minimum else None))
+    if isinstance(format, KQuantFormat):
+        codes = torch.tensor([0, 2**format.code_bits - 1], dtype=torch.uint8).repeat(8)
+        rest = torch.full((16, 8, 2), 0x7F, dtype=torch.uint8), torch.ones(16, 1, 1 + format.has_minimum).half()
+        panels = format.pack(SuperCodes(codes[:, None, None].expand(16, 8, 32), *rest))
+    else:
+        ends = format.codebook.nan_to_num().aminmax()
+        codes = torch.stack([(format.codebook == end).nonzero()[0, 0] for end in ends]).repeat(8).to(torch.uint8)
+        scales = torch.ones(16, 1) if name == "w8a8" else torch.ones(16, 8).half()
+        panels = format.pack(
+            Codes(codes[:, None, None].expand(16, 8, 32), scales, scales if format.has_minimum else None)
+        )
     linear.packed().copy_(format.from_panels(panels, 16, 256))
     for sign in (1, -1):
         x = torch.full((tokens, 256), 127.0 * sign)
@@ -88,7 +150,7 @@ def test_extreme_codes_do_not_saturate(level, name, tokens):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_token_depends_on_neither_its_neighbours_nor_the_threads(level, name):
-    linear, x, threads = optimize_model(nn.Linear(100, 70), name), torch.randn(40, 100), torch.get_num_threads()
+    linear, x, threads = packed_linear(100, 70, True, name), torch.randn(40, 100), torch.get_num_threads()
     x[7, 3], x[8, 99] = torch.nan, torch.inf
     whole = linear(x)
     assert not whole[7:9].isfinite().any()
@@ -103,7 +165,7 @@ def test_a_token_depends_on_neither_its_neighbours_nor_the_threads(level, name):
         torch.set_num_threads(threads)
 
 
-@pytest.mark.parametrize("name", [name for name in FORMATS if name != "w8a8"])
+@pytest.mark.parametrize("name", [name for name, format in FORMATS.items() if not format.scales_inputs])
 @settings(max_examples=8)
 @given(rows=SIZES, cols=SIZES, tokens=TOKENS, dtype=DTYPES)
 def test_embedding(level, name, rows, cols, tokens, dtype):

@@ -64,7 +64,7 @@ def test_a_wrong_matmul(name, kind, failure_with):
     assert f"{kind} {name} " in found and f"on {DTYPES[spoiled]}" in found
 
 
-@pytest.mark.parametrize("name", [name for name in FORMATS if name != "w8a8"])
+@pytest.mark.parametrize("name", [name for name, format in FORMATS.items() if not format.scales_inputs])
 def test_a_wrong_lookup(name, failure_with):
     def gather(right, threads, table, codebook, ids, count, rows, dtype):
         status, fields = right(threads, table, codebook, ids, count, rows, dtype), read(table)
@@ -75,7 +75,7 @@ def test_a_wrong_lookup(name, failure_with):
     assert f"the {name} embedding lookup" in failure_with("gather", gather)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", [name for name, format in FORMATS.items() if format.has_native_quantizer])
 def test_a_wrong_quantizer(name, failure_with):
     def quantize(right, threads, target, source, dtype, importance):
         status, fields = right(threads, target, source, dtype, importance), read(target)

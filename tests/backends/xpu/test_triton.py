@@ -8,7 +8,8 @@ from torch import nn
 
 from ipex_lowbit.backends.torch import attention, ops
 from ipex_lowbit.backends.xpu.device import kernels
-from ipex_lowbit.formats import FORMATS
+from ipex_lowbit.formats import FORMATS, RotatedFormat
+from ipex_lowbit.formats.rotated import rotate
 from ipex_lowbit.models import Attention
 from ipex_lowbit.state import new_state
 from ipex_lowbit.state.codecs import CODECS
@@ -22,6 +23,8 @@ def test_gemv_dequantize_and_lookup(name, cols, device):
     format, x = FORMATS[name], torch.randn(2, cols)
     packed = format.quantize(torch.randn(32, cols))
     weights, panels = format.dequantize(packed, cols), format.panels(packed, cols).to(device)
+    if isinstance(format, RotatedFormat):  # The kernels give the weights as they are stored.
+        weights = rotate(format.decode(panels.cpu()))[:, :cols]
     torch.testing.assert_close(kernels().dequantize(format, panels, cols, torch.float32).cpu(), weights)
     assert error(kernels().gemv(format, panels, x.to(device)).cpu(), x @ weights.T) < 1e-6
     ids = torch.tensor([31, 0, 17])

@@ -64,13 +64,15 @@ def _check_w8a8(core: Core, format: Format, sample: Matrix, x: _Activations, bia
 
 
 def _check_rotated(core: Core, format: RotatedFormat, sample: Matrix, samples: Samples, bias: Tensor) -> None:
-    """The inputs rotate to whole numbers that peak at 63, so that rounding leaves them as they are."""
-    x = samples.integers(-1, 1, sum(_TOKENS), _COLS).double()
-    x[-2:] = 0
+    """The inputs rotate to whole numbers that need no rounding.
+
+    In each block the first eight inputs give four numbers of 127 among small ones, and the others add noise to those.
+    """
+    x = samples.integers(-2, 2, sum(_TOKENS), _COLS).double()
     x[:, ::BLOCK] = 0
-    sums = F.pad(x, (0, -_COLS % BLOCK)).unflatten(1, (-1, BLOCK))
-    # The first input of a block adds to every rotated one, and here makes the largest of those 63.
-    x[:, ::BLOCK] = 63 - (rotate(sums) * BLOCK**0.5).amax(2).round()
+    x += 14 * (torch.arange(_COLS) % BLOCK < 8)
+    peaks = (rotate(x) * BLOCK**0.5).unflatten(1, (-1, BLOCK)).amax(2).round()
+    x[:, ::BLOCK] += 127 - peaks  # The first input of a block adds to every rotated one.
     x[::2] *= -1
     scales = torch.exp2(samples.integers(-1, 1, _COLS).float())
     matrix = structs.packed_matrix(format, sample.packed, _SHAPE, bias, {"input_scale": scales})
