@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...errors import CheckpointError
@@ -18,10 +18,21 @@ class GgufFile:
     path: Path
     metadata: Metadata
     tensors: dict[str, StoredTensor]
+    _taken: set[str] = field(default_factory=set)
 
     @property
     def architecture(self) -> str:
         return self.metadata.text("general.architecture")
+
+    def take(self, name: str) -> StoredTensor:
+        """Returns a tensor that holds settings, and records that it is no weight."""
+        if name not in self.tensors:
+            raise CheckpointError(f"{self.path} is missing the tensor {name}.")
+        self._taken.add(name)
+        return self.tensors[name]
+
+    def weights(self) -> dict[str, StoredTensor]:
+        return {name: tensor for name, tensor in self.tensors.items() if name not in self._taken}
 
 
 def _position(metadata: Metadata) -> tuple[int, int]:

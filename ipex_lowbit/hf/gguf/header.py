@@ -3,7 +3,8 @@
 import math
 import mmap
 import struct
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,24 @@ class StoredTensor:
         data = np.fromfile(self.path, np.uint8, self.size, offset=self.start)
         if len(data) != self.size:
             raise CheckpointError(f"{self.path} was truncated while it was read.")
-        return data.reshape(self.shape[0], -1)
+        return data.reshape(self.shape[0] if len(self.shape) > 1 else 1, -1)
+
+    def split(self, sizes: Sequence[int]) -> list["StoredTensor"]:
+        """Cuts the tensor along its first axis."""
+        parts, start, block = [], self.start, GGML_QUANT_SIZES[self.type][0]
+        for size in sizes:
+            shape, part_bytes = (size, *self.shape[1:]), self.size * size // self.shape[0]
+            if shape[-1] % block:
+                raise CheckpointError(f"{self.path}: the parts of {self.name} are not whole {self.type.name} blocks.")
+            parts.append(replace(self, shape=shape, start=start, size=part_bytes))
+            start += part_bytes
+        return parts
+
+    def unbind(self) -> Iterator["StoredTensor"]:
+        """Yields the tensors that this one stacks."""
+        size = self.size // self.shape[0]
+        for start in range(self.start, self.start + self.size, size):
+            yield replace(self, shape=self.shape[1:], start=start, size=size)
 
 
 class _Parser:

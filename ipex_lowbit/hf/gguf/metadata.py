@@ -92,15 +92,18 @@ class Metadata:
         except UnicodeDecodeError:
             raise self.refusal(key, "is not all UTF-8") from None
 
+    def is_array(self, key: str) -> bool:
+        return isinstance(self.values.get(key), np.ndarray)
+
     def array(self, key: str, default: Any = REQUIRED, *, integers: bool, length: int | None = None) -> Any:
         wanted = f"an array of {'' if length is None else f'{length} '}{'integers' if integers else 'finite numbers'}"
         value = self._get(key, default, (np.ndarray,), wanted)
         if key not in self.values:
             return value
-        right_kind = value.dtype.kind in ("iu" if integers else "iuf")
+        right_kind = value.dtype.kind in ("iub" if integers else "iuf")
         if not right_kind or length not in (None, len(value)) or not np.isfinite(value).all():
             raise self.refusal(key, f"is not {wanted}")
-        return value.tolist()
+        return (value.astype(np.uint8) if value.dtype.kind == "b" else value).tolist()
 
     def refuse_unread(self, prefix: str, neutral: Mapping[str, Any]) -> None:
         """Refuses each key under `prefix` that no getter asked for, unless it holds a value that changes nothing."""

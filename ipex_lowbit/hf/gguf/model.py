@@ -1,14 +1,12 @@
 """Fills a transformers model from a GGUF file, with packed weights or with floats."""
 
-import copy
 import warnings
 from collections import Counter
 from typing import Any
 
-import gguf
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import nn
 
 from ...errors import CheckpointError
 from ...formats.matrix import PackedMatrix
@@ -20,12 +18,11 @@ from ...transformers_internals import class_made_by, tqdm
 from ..checkpoint import low_memory_init
 from ..conversion import finish
 from ..quantizer import register_with
-from ..stored import refuse_mismatches
-from .config import architecture_of, model_config
+from .config import family_of, model_config
 from .file import GgufFile
-from .header import StoredTensor
-from .rope import DIVISORS
-from .tensors import decode, lossless_format, nearest_format, packed, read_rows
+from .keys import Keys
+from .matching import match_tensors
+from .packing import lossless_format, nearest_format, packed, type_names
 from .tokenizer import build_tokenizer
 from .vocabulary import read_vocabulary
 
@@ -34,56 +31,22 @@ class GgufModel:
     """Checks a file's keys and the names and shapes of its tensors. It reads weights only when asked to load."""
 
     def __init__(self, file: GgufFile) -> None:
-        self.file, self.architecture, self.config = file, architecture_of(file), model_config(file)
+        self.file, self.family, self.keys = file, family_of(file), Keys(file)
+        self.config = model_config(self.keys, self.family)
         self.config.name_or_path = str(file.path.parent)
-        self.sources = self._match_tensors()
+        self.sources = match_tensors(self.keys, self.family, self.config)
         self.vocabulary = read_vocabulary(file.metadata, self.config.vocab_size)
         for role in ("bos", "eos", "pad"):
             setattr(self.config, f"{role}_token_id", self.vocabulary.roles.get(role))
-
-    def _match_tensors(self) -> dict[str, StoredTensor | torch.Size]:
-        """Maps each parameter to its stored tensor, or to its shape if it is a bias that no layer in the file has."""
-        with torch.device("meta"):
-            model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(self.config))
-        names = gguf.get_tensor_name_map(self.architecture.tensor_names, self.config.num_hidden_layers)
-        left = {name: tensor for name, tensor in self.file.tensors.items() if name != DIVISORS}
-        kinds = {name.split(".", 2)[-1] for name in left}
-        sources: dict[str, StoredTensor | torch.Size] = {}
-        missing, misshapen = [], []
-        for key, parameter in model.named_parameters():
-            name = str(names.get_name(key, (".weight", ".bias")))
-            if tensor := left.pop(name, None):
-                sources[key] = tensor
-                misshapen += [(key, tensor.shape, parameter.shape)] * (tensor.shape != parameter.shape)
-            elif name.endswith(".bias") and name.split(".", 2)[-1] not in kinds:
-                sources[key] = parameter.shape
-            else:
-                missing.append(key)
-        refuse_mismatches(missing, misshapen)
-        if left:
-            raise CheckpointError(
-                f"{self.file.path} holds tensors that {type(model).__name__} has no place for, "
-                f"such as {next(iter(left))}."
-            )
-        return sources
 
     def change_config(self, changes: dict[str, Any]) -> None:
         """Applies changes to the config, and checks that the tensors still fit it."""
         if changes:
             self.config.update(changes)
-            self.sources = self._match_tensors()
+            self.sources = match_tensors(self.keys, self.family, self.config)
 
     def tokenizer(self) -> Any:
         return build_tokenizer(self.file, self.vocabulary, self.config.max_position_embeddings)
-
-    def _rows(self, key: str, tensor: StoredTensor) -> Any:
-        heads = {"q_proj": self.config.num_attention_heads, "k_proj": self.config.num_key_value_heads}
-        return read_rows(tensor, heads.get(key.split(".")[-2]) if self.architecture.interleaved_heads else None)
-
-    def _floats(self, key: str, dtype: torch.dtype) -> Tensor:
-        if isinstance(source := self.sources[key], torch.Size):
-            return torch.zeros(source, dtype=dtype)
-        return decode(source, self._rows(key, source)).to(dtype)
 
     def _set_stops(self, model: Any) -> None:
         if model.can_generate():
@@ -95,7 +58,9 @@ class GgufModel:
         """Returns a stock model of the kind that `auto_class` makes. `arguments` go to its `from_pretrained`."""
         if (name := class_made_by(auto_class, self.config.model_type)) is None:
             raise CheckpointError(f"{self.file.path} holds a model that {auto_class.__name__} does not open.")
-        state = {key: self._floats(key, dtype) for key in tqdm(list(self.sources), desc="Decoding weights")}
+        state = {key: source.floats(dtype) for key, source in tqdm(list(self.sources.items()), desc="Decoding weights")}
+        if self.family.attention and arguments.get("attn_implementation") is None:
+            arguments["attn_implementation"] = self.family.attention
         loaded = getattr(transformers, name).from_pretrained(
             None, *args, config=self.config, state_dict=state, dtype=dtype, **arguments
         )
@@ -112,24 +77,25 @@ class GgufModel:
             raise ValueError("static_activations needs calibration data, and that needs the original float model.")
         with low_memory_init():
             model = transformers.AutoModelForCausalLM.from_config(
-                self.config, dtype=dtype, attn_implementation=attn_implementation
+                self.config, dtype=dtype, attn_implementation=attn_implementation or self.family.attention
             )
         model.tie_weights()
         check_patterns(model, config)
         check_kv_cache(model, config)
-        targets = {f"{target.name}.weight": target for target in select(model, config).targets}
+        targets = {target.distinct[0].key(target.name): target for target in select(model, config).targets}
         rounded = Counter[str]()
-        for key, tensor in tqdm(list(self.sources.items()), desc="Loading weights"):
-            if (target := targets.get(key)) is None or isinstance(tensor, torch.Size):
-                owner, _, attribute = key.rpartition(".")
-                setattr(model.get_submodule(owner), attribute, nn.Parameter(self._floats(key, dtype)))
+        for key, source in tqdm(list(self.sources.items()), desc="Loading weights"):
+            if (target := targets.get(key)) is None:
+                owner, _, leaf = key.rpartition(".")
+                module, values = model.get_submodule(owner), source.floats(dtype)
+                setattr(module, leaf, values if leaf in module._buffers else nn.Parameter(values))
                 continue
             overridden = any(matches(pattern, name) for pattern in config.overrides for name in target.slots)
             if "low_bit" not in options and not overridden:
-                target.format = nearest_format(tensor)
-            if target.format is not lossless_format(tensor):
-                rounded[f"{tensor.type.name} to {target.format.name}"] += 1
-            layout, data = target.distinct[0].layout, packed(target, tensor, self._rows(key, tensor))
+                target.format = nearest_format(source)
+            if target.format is not lossless_format(source):
+                rounded[f"{' and '.join(type_names(source))} to {target.format.name}"] += 1
+            layout, data = target.distinct[0].layout, packed(target, source)
             install(target.distinct, layout.weight(PackedMatrix(target.format, layout.cols, data), dtype))
         model.tie_weights()
         if rounded:

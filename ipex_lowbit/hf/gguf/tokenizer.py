@@ -15,6 +15,7 @@ from .vocabulary import PREFIX, Vocabulary
 
 _SPACE = "\u2581"
 _TEMPLATE = "tokenizer.chat_template"
+_KEEP_SPACES = ("<unk>", "<s>", "<|endoftext|>")
 _INFILL = ("fim_pre", "fim_suf", "fim_mid", "fim_pad", "fim_rep", "fim_sep", "prefix", "suffix", "middle")
 # We do not apply these keys. Each is accepted with the listed values, which leave the token ids unchanged.
 _NEUTRAL = {
@@ -54,27 +55,41 @@ def _byte_level(file: GgufFile, vocabulary: Vocabulary) -> tuple[Tokenizer, list
     return core, [], pre.adds_bos
 
 
-def _sentencepiece(file: GgufFile, vocabulary: Vocabulary) -> tuple[Tokenizer, list[Any], bool]:
-    """Returns the same as `_byte_level`, for SentencePiece: the pair whose result scores highest merges first."""
-    tokens, unknown = vocabulary.tokens, vocabulary.roles.get("unk")
-    scores = file.metadata.array(f"{PREFIX}scores", [0] * len(tokens), integers=False, length=len(tokens))
-    merges = generate_merges(vocabulary.ids, dict(zip(tokens, scores, strict=True)))
-    options: dict[str, Any] = {} if unknown is None else {"unk_token": tokens[unknown], "fuse_unk": True}
+def _with_byte_fallback(
+    vocabulary: Vocabulary, merges: list[tuple[str, str]], spaced: bool
+) -> tuple[Tokenizer, list[Any], bool]:
+    """Returns the same as `_byte_level`, for merges of characters. `spaced` puts a space before the text."""
+    unknown = vocabulary.roles.get("unk")
+    options: dict[str, Any] = {} if unknown is None else {"unk_token": vocabulary.tokens[unknown], "fuse_unk": True}
     core = Tokenizer(models.BPE(vocabulary.ids, merges, byte_fallback=True, **options))
-    spaced = file.metadata.flag(f"{PREFIX}add_space_prefix", True)
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     core.decoder = decoders.Sequence(steps + [decoders.Strip(" ", left=1)] * spaced)
     return core, [normalizers.Prepend(_SPACE)] * spaced + [normalizers.Replace(" ", _SPACE)], True
 
 
-_MODELS = {"gpt2": _byte_level, "llama": _sentencepiece}
+def _sentencepiece(file: GgufFile, vocabulary: Vocabulary) -> tuple[Tokenizer, list[Any], bool]:
+    """In SentencePiece, the pair whose result scores highest merges first."""
+    tokens = vocabulary.tokens
+    scores = file.metadata.array(f"{PREFIX}scores", [0] * len(tokens), integers=False, length=len(tokens))
+    merges = generate_merges(vocabulary.ids, dict(zip(tokens, scores, strict=True)))
+    return _with_byte_fallback(vocabulary, merges, file.metadata.flag(f"{PREFIX}add_space_prefix", True))
+
+
+def _gemma4(file: GgufFile, vocabulary: Vocabulary) -> tuple[Tokenizer, list[Any], bool]:
+    """Gemma 4 has SentencePiece's kind of tokens, and lists its merges."""
+    return _with_byte_fallback(vocabulary, _merges(file.metadata, vocabulary.ids), spaced=False)
+
+
+_MODELS = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _gemma4}
 
 
 def _post_processor(metadata: Metadata, vocabulary: Vocabulary, adds_bos: bool) -> Any:
     """Returns a post-processor that puts BOS before a text and EOS after it, as the file asks."""
     added = {}
+    # Gemma 4 needs BOS. Its first files say otherwise, and llama.cpp overrules them too.
+    needed = {"bos"} & vocabulary.roles.keys() if metadata.text(f"{PREFIX}model") == "gemma4" else set()
     for role, default in (("bos", adds_bos and "bos" in vocabulary.roles), ("eos", False)):
-        if metadata.flag(key := f"{PREFIX}add_{role}_token", default):
+        if metadata.flag(key := f"{PREFIX}add_{role}_token", default) or role in needed:
             if role not in vocabulary.roles:
                 raise metadata.refusal(key, f"needs a {PREFIX}{role}_token_id")
             index = vocabulary.roles[role]
@@ -95,6 +110,19 @@ def _chat_templates(metadata: Metadata) -> str | dict[str, str] | None:
     return named | ({} if default is None else {"default": default}) if named else default
 
 
+def _add_whole_tokens(core: Tokenizer, vocabulary: Vocabulary, eats_spaces: bool) -> None:
+    """Adds the tokens that are never split. Most of Phi-3's take the white space after them with them."""
+
+    def added(indices: list[int], special: bool) -> list[AddedToken]:
+        return [
+            AddedToken(token, normalized=False, special=special, rstrip=eats_spaces and token not in _KEEP_SPACES)
+            for token in map(vocabulary.tokens.__getitem__, indices)
+        ]
+
+    core.add_special_tokens(added(vocabulary.control, True))
+    core.add_tokens(added(vocabulary.user_defined, False))
+
+
 def build_tokenizer(file: GgufFile, vocabulary: Vocabulary, context: int) -> Any:
     metadata, tokens = file.metadata, vocabulary.tokens
     if (kind := metadata.text(f"{PREFIX}model")) not in _MODELS:
@@ -107,15 +135,14 @@ def build_tokenizer(file: GgufFile, vocabulary: Vocabulary, context: int) -> Any
     core.post_processor = _post_processor(metadata, vocabulary, adds_bos)
     templates = _chat_templates(metadata)
     metadata.refuse_unread(PREFIX, _NEUTRAL)
-    core.add_special_tokens([AddedToken(tokens[index], normalized=False, special=True) for index in vocabulary.control])
-    core.add_tokens([AddedToken(tokens[index], normalized=False) for index in vocabulary.user_defined])
+    _add_whole_tokens(core, vocabulary, eats_spaces=(file.architecture, kind) == ("phi3", "llama"))
     named = {f"{role}_token": tokens[index] for role, index in vocabulary.roles.items() if role not in ("eot", "eom")}
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=core,
         chat_template=templates,
         model_max_length=context,
         model_input_names=["input_ids", "attention_mask"],
-        padding_side="left" if kind == "llama" else "right",
+        padding_side="left" if kind != "gpt2" else "right",
         clean_up_tokenization_spaces=False,
         **named,
     )

@@ -26,7 +26,12 @@ _TURN_ENDS = (
     "<|end_of_text|>",
     "<EOT>",
     "<\uff5cend\u2581of\u2581sentence\uff5c>",
+    "<eos>",
+    "<turn|>",
+    "<|tool_response>",
 )
+# gpt-oss ends its turn with one of these. Its `<|end|>` closes only one message, such as the reasoning.
+_HARMONY_ENDS = ("<|return|>", "<|call|>")
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,14 @@ def _roles(metadata: Metadata, size: int) -> dict[str, int]:
     return roles
 
 
+def _stops(ids: dict[str, int], roles: dict[str, int]) -> list[int]:
+    stops = [roles[role] for role in ("eos", "eot", "eom") if role in roles]
+    stops += [ids[name] for name in _TURN_ENDS if name in ids]
+    if all(name in ids for name in _HARMONY_ENDS):
+        stops = [index for index in stops if index != ids.get("<|end|>")] + [ids[name] for name in _HARMONY_ENDS]
+    return list(dict.fromkeys(stops))
+
+
 def read_vocabulary(metadata: Metadata, size: int) -> Vocabulary:
     """Reads the vocabulary of an embedding with `size` rows. A file without tokens may still give ids for roles."""
     listed = metadata.texts(f"{PREFIX}tokens", [], most=size)
@@ -71,8 +84,7 @@ def read_vocabulary(metadata: Metadata, size: int) -> Vocabulary:
         raise metadata.refusal(f"{PREFIX}suppress_tokens", f"has an id that is not one of the {size} tokens")
 
     roles = _roles(metadata, len(tokens) or size)
-    stops = [roles[role] for role in ("eos", "eot", "eom") if role in roles]
-    stops = list(dict.fromkeys(stops + [ids[name] for name in _TURN_ENDS if name in ids]))
+    stops = _stops(ids, roles)
     control = {index for index, kind in enumerate(types) if kind in (TokenType.CONTROL, TokenType.UNKNOWN)}
     control |= {*stops, *roles.values()}
     user_defined = {index for index, kind in enumerate(types) if kind == TokenType.USER_DEFINED} - control
