@@ -9,7 +9,6 @@ import transformers
 from torch import nn
 
 from ...errors import CheckpointError
-from ...formats.matrix import PackedMatrix
 from ...nn.convert import install
 from ...quantize.config import LowBitConfig
 from ...quantize.packing import check_kv_cache
@@ -95,8 +94,7 @@ class GgufModel:
                 target.format = nearest_format(source)
             if target.format is not lossless_format(source):
                 rounded[f"{' and '.join(type_names(source))} to {target.format.name}"] += 1
-            layout, data = target.distinct[0].layout, packed(target, source)
-            install(target.distinct, layout.weight(PackedMatrix(target.format, layout.cols, data), dtype))
+            install(target.distinct, target.distinct[0].layout.weight(packed(target, source), dtype))
         model.tie_weights()
         if rounded:
             counts = ", ".join(f"{count} from {how}" for how, count in rounded.items())
