@@ -106,8 +106,8 @@ def test_loads_without_loss(tmp_path, family):
 
 
 def test_other_types_are_converted_with_a_notice(tmp_path):
-    stock = write(tmp_path / "model.gguf", kinds={"q_proj": "MXFP4"})
-    with pytest.warns(UserWarning, match="2 from MXFP4 to asym_int5"):
+    stock = write(tmp_path / "model.gguf", kinds={"q_proj": "TQ2_0"})
+    with pytest.warns(UserWarning, match="2 from TQ2_0 to asym_int5"):
         model, _ = AutoModelForCausalLM.from_gguf(tmp_path / "model.gguf")
     assert (
         error(model.model.layers[0].self_attn.q_proj.dequantized(), stock.model.layers[0].self_attn.q_proj.weight)

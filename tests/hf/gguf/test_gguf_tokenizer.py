@@ -4,7 +4,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from gguf_files import TOKENS, small_model, write_gguf
+from gguf_files import CONVERTED, TOKENS, small_model, write_gguf
 
 from ipex_lowbit import AutoModelForCausalLM
 
@@ -94,3 +94,23 @@ def test_files_beside_it_change_nothing(opened, tmp_path):
     model, tokenizer = opened()
     assert tokenizer("ab 12").input_ids == [4, 3, 5] and tokenizer.chat_template is None
     assert (model.config.model_type, model.generation_config.eos_token_id) == ("llama", 2)
+
+
+def test_gemma_4_merges_characters_and_always_starts_with_bos(opened):
+    tokens = ["<pad>", "<s>", "</s>", "▁", "a", "b", "▁a", "ab", "<0x0A>", "<turn|>"]
+    keys = {"model": "gemma4", "tokens": tokens, "token_type": [3, 3, 3, *[1] * 5, 6, 3], "merges": ["▁ a", "a b"]}
+    model, tokenizer = opened(**keys, add_bos_token=False, add_space_prefix=False)
+    assert pieces(tokenizer, "ab ab\n") == ["<s>", "ab", "▁a", "b", "<0x0A>"]
+    assert tokenizer.decode(tokenizer(" ab ab\n").input_ids, skip_special_tokens=True) == " ab ab\n"
+    assert model.generation_config.eos_token_id == [2, 9]
+
+
+@pytest.mark.parametrize(("names", "stops"), [("<|end|> <|return|> <|call|>", [2, 99, 100]), ("<|end|> é ü", [2, 98])])
+def test_gpt_oss_goes_on_after_the_end_of_a_message(opened, names, stops):
+    assert opened(tokens=[*TOKENS[:-3], *names.split()])[0].generation_config.eos_token_id == stops
+
+
+@pytest.mark.parametrize(("name", "eats"), [("phi3", True), ("mixtral", False)])
+def test_phi_3_tokens_take_the_space_after_them(name, eats):
+    tokenizer = AutoModelForCausalLM.from_gguf(CONVERTED / f"{name}.gguf")[1]
+    assert (tokenizer("</s>  the").input_ids == tokenizer("</s>the").input_ids) is eats
