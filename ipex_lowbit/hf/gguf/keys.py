@@ -122,7 +122,7 @@ def head_size(keys: Keys, suffix: str = "", *, partial_rope: bool = False) -> in
     return size
 
 
-def window(keys: Keys, default: int = 0) -> int | None:
+def window(keys: Keys, default: Any = 0) -> int | None:
     """Returns the length of the sliding window, or None if the file has none that is shorter than its context."""
     length = keys.integer("attention.sliding_window", default, least=0, most=MAX_POSITIONS)
     return length if 0 < length < keys.context else None
@@ -137,7 +137,7 @@ def sliding_layers(keys: Keys, period: Any = REQUIRED) -> list[bool]:
     return [not period or (layer + 1) % period > 0 for layer in range(keys.layers)]
 
 
-def windows(keys: Keys, sliding: list[bool], default: int = 0) -> Settings:
+def windows(keys: Keys, sliding: list[bool], default: Any = REQUIRED) -> Settings:
     """Returns the settings of a family in which only some layers have a sliding window."""
     return {
         "sliding_window": window(keys, default) or keys.context,

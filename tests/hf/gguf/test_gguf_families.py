@@ -121,6 +121,12 @@ def test_the_published_gpt_oss_does_not_round_its_yarn_range(tmp_path, said, tru
     assert config.rope_parameters.get("truncate", True) is truncates
 
 
+@pytest.mark.parametrize("name", ["gpt-oss", "gemma4"])
+def test_a_family_with_windows_needs_their_length(tmp_path, name):
+    with pytest.raises(CheckpointError, match=r"lacks the key .*sliding_window\."):
+        config_of(changed(tmp_path, name, {"{}.attention.sliding_window": None}))
+
+
 def test_a_pattern_of_windows_is_applied(tmp_path):
     config = config_of(changed(tmp_path, "gemma3", {"{}.attention.sliding_window_pattern": 3}))
     assert [kind == "full_attention" for kind in config.layer_types] == [False, False, True] * 2

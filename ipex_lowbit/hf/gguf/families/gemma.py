@@ -43,7 +43,7 @@ def _gemma3(keys: Keys) -> Settings:
     has_window = keys.integer("attention.sliding_window", 0, least=0) > 0
     return {
         **_sizes(keys, 62),
-        **windows(keys, [has_window and each for each in sliding_layers(keys, 6)]),
+        **windows(keys, [has_window and each for each in sliding_layers(keys, 6)], 0),
         "model_type": "gemma3_text",
         "rope_parameters": {"full_attention": scaled(keys), "sliding_attention": base(keys, "_swa")},
         "final_logit_softcapping": keys.number("final_logit_softcapping", 0) or None,
