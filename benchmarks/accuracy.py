@@ -61,9 +61,9 @@ def main() -> None:
             quality, report = compare(model, reference, windows, 16 if "kv_cache" in options else None), explain(model)
             require_fused(model)
             row = {"model": label, "backend": report.backend, "KL": quality.kl, "perplexity": quality.perplexity}
-            if args.rounding and label in FORMATS and label not in ("fp16", "bf16", "w8a8"):
+            if args.rounding and getattr(format := FORMATS.get(label), "search", None) and label != "w8a8":
                 row["KL, dequantized"] = compare(dequantize(model), reference, windows).kl
-                if label != "sym_int8":  # Which is plain rounding.
+                if isinstance(format, BlockFormat) and label != "sym_int8":  # sym_int8 is plain rounding.
                     row["KL, plain rounding"] = compare(plainly_rounded(model, stock), reference, windows).kl
             yield row
         yield {"model": "float32", "backend": "stock", "KL": 0, "perplexity": quality.reference_perplexity}

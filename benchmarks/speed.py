@@ -50,6 +50,9 @@ def measure(size: str, args: argparse.Namespace, limits: Limits) -> Iterator[dic
         }
         if (peer_name := f"llama.cpp {GGUF_TYPES.get(name, '').upper()}") in prefill:
             row |= {f"{phase} / llama.cpp": median_ratio(each[name], each[peer_name]) for phase, each in rates.items()}
+        if name in args.low_bit[1:]:
+            first = args.low_bit[0]
+            row |= {f"{phase} / {first}": median_ratio(each[name], each[first]) for phase, each in rates.items()}
         if name in workers:
             load = workers[name].load
             for phase, work, limit in (

@@ -164,7 +164,7 @@ def explain(model: nn.Module) -> Report:
             prefix + name: target.note
             for target in selection.targets
             for name in target.slots
-            if target.note and prefix + name in formats
+            if target.note and formats.get(prefix + name) == target.format.name
         },
         unfused=unfused,
         left_float=left_float,

@@ -40,6 +40,6 @@ def test_the_stock_loop_stops_the_run(benchmark):
         benchmark("fused").require_engine(model)
 
 
-@pytest.mark.parametrize("name", ["accuracy", "architectures", "engine", "generation", "models", "speed"])
+@pytest.mark.parametrize("name", ["accuracy", "architectures", "engine", "generation", "models", "sizes", "speed"])
 def test_each_command_still_imports(name, benchmark):
     assert callable(benchmark(name).main)

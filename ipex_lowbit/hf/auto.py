@@ -11,7 +11,7 @@ from torch import nn
 
 from ..backends.xpu import require_device
 from ..errors import CheckpointError
-from ..formats import RotatedFormat, get_format
+from ..formats import get_format
 from ..quantize.calibration import needs_float_model
 from ..quantize.config import OPTIONS, LowBitConfig
 from ..quantize.packing import check_kv_cache
@@ -176,7 +176,7 @@ class _AutoClass:
         def load(config: LowBitConfig, **changes: Any) -> Any:
             return cls._load_checked(folder, args, kwargs | {"quantization_config": config} | changes, is_float=True)
 
-        is_rotated = any(isinstance(format, RotatedFormat) for format in config.formats)
+        is_rotated = config.has_rotated_format
         if calibration is not None and (not is_rotated or any(map(needs_float_model, config.formats))):
             loaded = cls._load_checked(folder, args, kwargs, is_float=True)
             convert_in_place(_model_in(loaded), config, calibration)

@@ -162,7 +162,7 @@ class ForeignLoad:
     def _float_load(self, floats: dict[str, list[Tensor]]) -> FloatLoad:
         """Packs the float matrices that the caller wants rounded, or that one of our formats holds as they are."""
         options = self.request.options.replace(low_bit="bf16")
-        load = FloatLoad(self.model, options, self.transformers_files, self.model.config.dtype, {})
+        load = FloatLoad(self.model, options, self.transformers_files, self.model.config.dtype)
         targets = []
         for target in load.targets:
             tensors = [tensor for key in _keys(target) for tensor in floats.get(key, ())]

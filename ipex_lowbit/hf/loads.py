@@ -12,7 +12,7 @@ from ..formats.matrix import SCALE_DTYPES
 from ..nn.convert import install
 from ..quantize.config import LowBitConfig
 from ..quantize.packing import pack
-from ..quantize.selection import Rotation, Target, check_patterns, select
+from ..quantize.selection import Target, check_patterns, select
 from ..torch_internals import tree_leaves
 from . import stored
 from .config_file import read_json
@@ -41,14 +41,7 @@ class ReleasingSources(internals.ConversionOps):
 class FloatLoad(internals.ConversionOps):
     """Packs float weights as transformers loads them. The modules stay stock until every tensor is loaded."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        config: LowBitConfig,
-        files: MappedFiles,
-        dtype: torch.dtype,
-        rotations: dict[str, Rotation],
-    ) -> None:
+    def __init__(self, model: nn.Module, config: LowBitConfig, files: MappedFiles, dtype: torch.dtype) -> None:
         check_patterns(model, config)
         if config.static_activations:
             raise ValueError(
@@ -57,7 +50,7 @@ class FloatLoad(internals.ConversionOps):
         self.files, self.dtype_of = files, internals.planned_dtypes(model, dtype)
         self.targets = select(model, config, loading=True).targets
         for target in self.targets:
-            target.rotation = next((rotations[name] for name in target.slots if name in rotations), None)
+            target.rotation = config.rotation_of(target.slots)
         self.by_key = {slot.key(name): target for target in self.targets for name, slot in target.slots.items()}
         self.shapes = {key: model.get_parameter(key).shape for key in self.by_key}
         self.layouts = {target.name: target.distinct[0].layout for target in self.targets}

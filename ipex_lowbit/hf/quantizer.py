@@ -31,8 +31,8 @@ class LowBitQuantizer(internals.HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **kwargs: Any) -> None:
         stored.refuse_ipex_llm(vars(model.config))
-        rotations = getattr(self.quantization_config, "rotations", {})
-        config = self.quantization_config = self.quantization_config.replace()  # The caller's config must not change.
+        given = self.quantization_config
+        config = self.quantization_config = given.replace()  # The caller's config must not change.
         check_kv_cache(model, config)
         internals.complete_init(model)
         files, dtype = MappedFiles(checkpoint_files or ()), model.config.dtype
@@ -40,7 +40,7 @@ class LowBitQuantizer(internals.HfQuantizer):
         if self.pre_quantized:
             load = PackedLoad(model, config, list(checkpoint_files or ()), dtype)
         else:
-            load = self._float_load = FloatLoad(model, config, files, dtype, rotations)
+            load = self._float_load = FloatLoad(model, given, files, dtype)
 
         def loaded(*report: Any) -> None:
             self._float_load = None

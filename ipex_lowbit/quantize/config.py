@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from ..errors import CheckpointError, unknown
-from ..formats import Format, get_format
+from ..formats import Format, RotatedFormat, get_format
 from ..state.codecs import get_codec
 from ..transformers_internals import QuantizationConfigMixin, register_quantization_config
 
@@ -83,6 +83,14 @@ class LowBitConfig(QuantizationConfigMixin):
         """Lists the formats that the options name."""
         return [get_format(name) for name in (self.low_bit, *self.overrides.values()) if name]
 
+    @property
+    def has_rotated_format(self) -> bool:
+        return any(isinstance(format, RotatedFormat) for format in self.formats)
+
+    def rotation_of(self, names: Iterable[str]) -> Any:
+        """Returns the rotation that was planned for the weight with these names, which a plain config never has."""
+        return None
+
     def replace(self, **changes: Any) -> "LowBitConfig":
         """Returns a validated copy with some options changed."""
         changed = LowBitConfig(**{**{name: getattr(self, name) for name in OPTIONS}, **changes})
@@ -121,11 +129,14 @@ class LowBitConfig(QuantizationConfigMixin):
 
 
 class PlannedConfig(LowBitConfig):
-    """Carries the rotations of one load through transformers to the quantizer, whose own copy leaves them out."""
+    """Carries the rotations of one load through transformers to the quantizer. `replace` leaves them out."""
 
     def __init__(self, config: LowBitConfig, rotations: dict[str, Any]) -> None:
         self.__dict__ = {**vars(config)}
         self.rotations = rotations
+
+    def rotation_of(self, names: Iterable[str]) -> Any:
+        return next((self.rotations[name] for name in names if name in self.rotations), None)
 
     def to_dict(self) -> dict[str, Any]:
         return self.replace().to_dict()

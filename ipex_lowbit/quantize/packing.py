@@ -34,9 +34,7 @@ def _pack_stack(target: Target, stack: Tensor, on_packed: Callable[[int], None] 
     packed = empty_weight(format.shape(experts * (outputs + padding), inputs))
     for number, part in enumerate(packed.split(outputs + padding)):
         matrix = stack[number].cpu()
-        own = (
-            Rotation(*(each[number] for each in rotation)) if rotation and rotation.input_scale.ndim == 2 else rotation
-        )
+        own = rotation.of_expert(number) if rotation else None
         part.copy_(_quantize(format, F.pad(matrix, (0, 0, 0, padding)) if padding else matrix, own))
         if on_packed:
             on_packed(number)

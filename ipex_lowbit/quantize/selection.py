@@ -31,6 +31,9 @@ class Rotation(NamedTuple):
     input_scale: Tensor
     importance: Tensor  # This describes the scaled inputs, as formats/rotated.py says.
 
+    def of_expert(self, number: int) -> "Rotation":
+        return Rotation(self.input_scale[number], self.importance[number]) if self.input_scale.ndim == 2 else self
+
 
 @dataclass
 class Target:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections import Counter
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from ...quantize.selection import check_patterns, matches, select
 from ...transformers_internals import class_made_by, tqdm
 from ..checkpoint import low_memory_init
 from ..conversion import finish
+from ..drafts import plan_load
 from ..quantizer import register_with
 from .config import family_of, model_config
 from .file import GgufFile
@@ -74,6 +76,17 @@ class GgufModel:
         config = LowBitConfig(**options)
         if config.static_activations:
             raise ValueError("static_activations needs calibration data, and that needs the original float model.")
+        load = partial(
+            self._load_packed, keeps_formats="low_bit" not in options, attn_implementation=attn_implementation
+        )
+        if config.has_rotated_format:
+            config = plan_load(partial(load, dtype=torch.float32), config, None)
+        return load(config, dtype=dtype)
+
+    def _load_packed(
+        self, planned: LowBitConfig, keeps_formats: bool, dtype: torch.dtype, attn_implementation: str | None
+    ) -> Any:
+        config = planned.replace()
         with low_memory_init():
             model = transformers.AutoModelForCausalLM.from_config(
                 self.config, dtype=dtype, attn_implementation=attn_implementation or self.family.attention
@@ -90,16 +103,17 @@ class GgufModel:
                 setattr(module, leaf, values if leaf in module._buffers else nn.Parameter(values))
                 continue
             overridden = any(matches(pattern, name) for pattern in config.overrides for name in target.slots)
-            if "low_bit" not in options and not overridden:
+            if keeps_formats and not overridden:
                 target.format = nearest_format(source)
+            target.rotation = planned.rotation_of(target.slots)
             if target.format is not lossless_format(source):
                 rounded[f"{' and '.join(type_names(source))} to {target.format.name}"] += 1
             install(target.distinct, target.distinct[0].layout.weight(packed(target, source), dtype))
         model.tie_weights()
         if rounded:
             counts = ", ".join(f"{count} from {how}" for how, count in rounded.items())
-            warnings.warn(f"{self.file.path.name}: tensors were rounded again: {counts}.", stacklevel=4)
-        if "low_bit" not in options and targets:
+            warnings.warn(f"{self.file.path.name}: tensors were rounded again: {counts}.", stacklevel=5)
+        if keeps_formats and targets:
             config.low_bit = Counter(target.format.name for target in targets.values()).most_common(1)[0][0]
         self._set_stops(model)
         register_with(model, config)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -47,8 +48,10 @@ def _own_blocks(format: Format, source: Source, piece: Piece) -> Tensor:
     return format.panels(from_gguf_rows(piece[0].type.name, torch.from_numpy(rows), cols), cols)
 
 
-def _rounded(target: Target, source: Source, piece: Piece) -> Tensor:
+def _rounded(target: Target, source: Source, number: int, piece: Piece) -> Tensor:
     values = source.decode(piece)
+    if target.rotation:
+        target = replace(target, rotation=target.rotation.of_expert(number))
     return target.format.panels(pack(target, values[None] if source.per_expert else values), source.shape[-1])
 
 
@@ -80,7 +83,7 @@ def packed(target: Target, source: Source) -> PackedMatrix:
             if (columns := source.column_order()) is not None:
                 return _with_columns(format, data, columns)
         elif source.per_expert or source.is_embedding:
-            data = _joined(target, (_rounded(target, source, piece) for piece in source.pieces()))
+            data = _joined(target, (_rounded(target, source, *each) for each in enumerate(source.pieces())))
         else:
             data = pack(target, source.decode(source.tensors))
     except CheckpointError:
@@ -88,4 +91,4 @@ def packed(target: Target, source: Source) -> PackedMatrix:
     except ValueError as error:
         names = " and ".join(tensor.name for tensor in source.tensors)
         raise CheckpointError(f"{first.path}: {names} cannot be {format.name}: {error}") from error
-    return PackedMatrix(format, source.shape[-1], data)
+    return target.matrix(source.shape[-1], data)

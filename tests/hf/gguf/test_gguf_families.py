@@ -9,7 +9,7 @@ import torch
 import transformers
 from gguf_files import CONVERTED, changed, stored_tensors
 from safetensors.torch import load_file
-from tiny import assert_fused, greedy, result
+from tiny import assert_fused, greedy, norm_error, result
 
 from ipex_lowbit import AutoModel, AutoModelForCausalLM, CheckpointError, dequantize
 from ipex_lowbit.formats import base
@@ -200,3 +200,14 @@ def test_a_wrong_tensor_is_named(tmp_path, name, tensor, value, message):
 def test_encoders_and_towers_are_refused(tmp_path, keys, message):
     with pytest.raises(CheckpointError, match=message):
         opened(changed(tmp_path, "qwen3vl", keys))
+
+
+@pytest.mark.parametrize("name", ["granitemoe", "qwen35"])
+def test_a_rotated_format(name):
+    """Each expert is rounded with its own scale, and reordered columns with theirs."""
+    with pytest.warns(UserWarning, match="Q8_0 to rot4"):
+        model = opened(CONVERTED / f"{name}.gguf", load_in_low_bit="rot4")
+    original, rounded = (dequantize(each).state_dict() for each in (opened(CONVERTED / f"{name}.gguf"), model))
+    assert max(norm_error(rounded[key], original[key]) for key in original) < 0.15
+    result(model, GIVEN)
+    assert_fused(model)
