@@ -291,14 +291,6 @@ struct Step {
   i64* best;  // If given, it gets the place of each row's first largest logit, or -1 if the row has a NaN.
 };
 
-// How one block of a rotated matrix passes its rounding errors on. formats/rotated.py derives the numbers.
-struct Feedback {
-  float cost[32];                  // How much the square of each column's error counts.
-  float passed_on[32][32];         // [k][j]: the share of column j's error that column k gives up, for j < k.
-  float shift[kFeedbackRank][32];  // What each of the row's sums adds to the weights before they are rounded.
-  float directions[kFeedbackRank][32];  // What each column's error then adds to those sums.
-};
-
 // One token for each row of scores, as torch.multinomial would draw it from the same generator.
 struct Draw {
   const float* scores;
@@ -342,7 +334,7 @@ LB_EXPORT lb::i64 lb_levels();
 LB_EXPORT lb::i64 lb_step(lb::i64 level, lb::i64 threads, const lb::Stack*, const lb::Step*, lb::i64 resume);
 LB_EXPORT lb::i64 lb_linear(lb::i64 level, lb::i64 threads, const lb::Linear*, void* input, void* output,
                             lb::DType dtype, lb::i64 tokens);
-// `importance` has a number for each column, or is null. For a rotated format it is a Feedback for each
+// `importance` has a number for each column, or is null. For a rotated format it is a `Feedback` of kernels/feedback.h for each
 // block.
 LB_EXPORT lb::i64 lb_quantize(lb::i64 level, lb::i64 threads, const lb::Linear* target, void* source,
                               lb::DType dtype, const float* importance);

@@ -8,6 +8,14 @@
 namespace lb {
 namespace {
 
+// How one block of a rotated matrix passes its rounding errors on. formats/rotated.py derives the numbers.
+struct Feedback {
+  float cost[32];                  // How much the square of each column's error counts.
+  float passed_on[32][32];         // [k][j]: the share of column j's error that column k gives up, for j < k.
+  float shift[kFeedbackRank][32];  // What each of the row's sums adds to the weights before they are rounded.
+  float directions[kFeedbackRank][32];  // What each column's error then adds to those sums.
+};
+
 // Rounds a block at several scales side by side, because each column must wait for the one before it. The
 // codes go to keep(column, code).
 template <class Values, int kScales, class Keep>

@@ -33,7 +33,7 @@ def rotate(x: Tensor) -> Tensor:
 
 
 def feedback_table(importance: Tensor | None, cols: int) -> Tensor:
-    """Returns a `Feedback` of csrc/api.h for each block, as float32 [blocks, 1 + 32 + 2 * RANK, 32]."""
+    """Returns a `Feedback` of csrc/kernels/feedback.h for each block, as [blocks, 1 + 32 + 2 * RANK, 32]."""
     moments = torch.ones(cols, device="cpu") if importance is None else importance.cpu()
     moments = F.pad(torch.atleast_2d(moments).double(), (0, -moments.shape[-1] % BLOCK))
     unit = moments[0].mean().clamp_min(1e-300)

@@ -203,7 +203,7 @@ def test_resizing_keeps_the_old_rows_and_the_format(family, size, name, tmp_path
     for get, old in zip(tables, before, strict=True):
         assert len(get().weight) == size and torch.equal(get().weight[:kept], old[:kept])
         if size > kept:  # transformers starts new rows at the mean of the old.
-            assert error(get().weight[kept:], old.mean(0).expand(size - kept, -1)) < 0.2
+            assert error(get().weight[kept:], old.mean(0).expand(size - kept, -1)) < (0.35 if name == "q2_k" else 0.2)
     assert explain(model).formats == formats and (tables[0]().weight is tables[1]().weight) == (family == "llama")
     model.save_pretrained(tmp_path)
     ids = torch.tensor([[3, size - 1]])

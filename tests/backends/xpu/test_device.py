@@ -27,7 +27,7 @@ def name_of(device):
 def test_repacking_against_gguf(kind):
     stored = gguf.quantize(torch.randn(32, 96).numpy(), gguf.GGMLQuantizationType[kind])
     format, expected = SAME_VALUES[kind], torch.from_numpy(gguf.dequantize(stored, gguf.GGMLQuantizationType[kind]))
-    panels = format.panels(from_gguf_rows(format, torch.from_numpy(stored), 96), 96)
+    panels = format.panels(from_gguf_rows(kind, torch.from_numpy(stored), 96), 96)
     matrix = Int4Matrix(format, panels, 96)
     codes = (matrix.data[..., None] >> torch.arange(0, 32, 4) & 15).view(-1, 3, 32)
     weights = ((codes - matrix.zeros.T[..., None]) * matrix.scales.T[..., None].float()).flatten(1)
