@@ -334,8 +334,8 @@ LB_EXPORT lb::i64 lb_levels();
 LB_EXPORT lb::i64 lb_step(lb::i64 level, lb::i64 threads, const lb::Stack*, const lb::Step*, lb::i64 resume);
 LB_EXPORT lb::i64 lb_linear(lb::i64 level, lb::i64 threads, const lb::Linear*, void* input, void* output,
                             lb::DType dtype, lb::i64 tokens);
-// `importance` has a number for each column, or is null. For a rotated format it is a `Feedback` of kernels/feedback.h for each
-// block.
+// `importance` has a number for each column, or is null. For a rotated format it is a `Feedback` of
+// kernels/feedback.h for each block.
 LB_EXPORT lb::i64 lb_quantize(lb::i64 level, lb::i64 threads, const lb::Linear* target, void* source,
                               lb::DType dtype, const float* importance);
 LB_EXPORT lb::i64 lb_gather(lb::i64 level, lb::i64 threads, const lb::Linear*, const float* codebook,

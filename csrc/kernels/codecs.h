@@ -21,6 +21,7 @@ struct IntegerCodec {
   static constexpr bool kInteger = true, kRowScale = false;
   static constexpr bool kRotated = false;  // It multiplies rotated activations, in a NarrowDot.
   static constexpr int kParts = 1;         // The number of equal parts of a block that have their own scales.
+  static constexpr bool kHasFactors = false;  // Its scales need the panel's header.
   // A panel's header has kPanelHeader bytes, and kSuperBytes for each superblock.
   static constexpr int kPanelHeader = 0, kSuperBytes = 0;
 };
@@ -115,9 +116,15 @@ struct Rot3Values {
   static constexpr u8 kTable[16] = {2, 14, 22, 28, 34, 40, 48, 58};
 };
 
+// A Rotated panel starts with one float32 factor per row. A block's scale is that times a byte, which is a
+// float with a sign, three exponent bits and four mantissa bits, read as the fp16 that has those bits.
 template <class Values, int kCodeBits>
-struct Rotated : Tabled<Values, kCodeBits> {
-  static constexpr bool kRotated = true;
+struct Rotated : Tabled<Values, kCodeBits, 16> {
+  static constexpr bool kRotated = true, kHasFactors = true;
+  static constexpr int kPanelHeader = 64;
+  static LB_INLINE F scale(const u8* factors, const u8* block, int) {
+    return load_i8_as_f16<6, 0x9fff>(block) * from_bits(load_int(factors));
+  }
 };
 using Rot4 = Rotated<Rot4Values, 4>;
 using Rot3 = Rotated<Rot3Values, 3>;
@@ -127,6 +134,7 @@ using Rot3 = Rotated<Rot3Values, 3>;
 // a signed multiplier of the factor, or a nibble for the scale below a nibble for the negated minimum.
 template <int kCodeBits, bool kMinimum>
 struct KQuant : Uniform<kCodeBits, kMinimum, 32> {
+  static constexpr bool kHasFactors = true;
   static constexpr int kParts = 2, kSuperBytes = kMinimum ? 64 : 32;
 
   static LB_INLINE F scale(const u8* factors, const u8* block, int half) {
@@ -141,7 +149,7 @@ struct KQuant : Uniform<kCodeBits, kMinimum, 32> {
 // The scale and the minimum of one part of block number `index` of a panel.
 template <class Codec>
 LB_INLINE F scale_of(const u8* panel, i64 index, const u8* block, int part) {
-  if constexpr (Codec::kSuperBytes) {
+  if constexpr (Codec::kHasFactors) {
     return Codec::scale(panel + std::uint64_t(index) / kSuperblock * Codec::kSuperBytes, block, part);
   } else {
     return Codec::scale(block + part * Codec::kHeader / Codec::kParts);
@@ -149,7 +157,7 @@ LB_INLINE F scale_of(const u8* panel, i64 index, const u8* block, int part) {
 }
 template <class Codec>
 LB_INLINE F minimum_of(const u8* panel, i64 index, const u8* block, int part) {
-  if constexpr (Codec::kSuperBytes) {
+  if constexpr (Codec::kHasFactors) {
     return Codec::minimum(panel + std::uint64_t(index) / kSuperblock * Codec::kSuperBytes, block, part);
   } else {
     return Codec::minimum(block + part * Codec::kHeader / Codec::kParts);

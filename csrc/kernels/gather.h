@@ -22,7 +22,7 @@ void decode_lane(const u8* panel, i64 index, const u8* block, int lane, const fl
   } else {
     float scales[Codec::kParts], minimums[Codec::kParts] = {};
     for (int part = 0; part < Codec::kParts; ++part) {
-      if constexpr (Codec::kSuperBytes) {
+      if constexpr (Codec::kHasFactors) {
         scales[part] = own(scale_of<Codec>(panel, index, block, part));
       } else if constexpr (std::is_same_v<Codec, Mxfp4>) {
         scales[part] = own(max(Codec::power(block), splat(0x1p-127f)));

@@ -128,17 +128,16 @@ struct Grid<Iq4Nl> : TableGrid<Iq4Values, 4> {
   static constexpr int kCandidates = 16;
 };
 
-// The rotated formats try each candidate at both ends of the grid.
+// The rotated formats map a block's largest weight to each end of the grid. They try kCandidates scale bytes
+// in a row for each, from kFirst after the nearest on.
 template <>
 struct Grid<Rot4> : TableGrid<Rot4Values, 4> {
-  static constexpr float kStep = 0.03f, kFirst = 0.88f;
-  static constexpr int kCandidates = 8;
+  static constexpr int kFirst = -2, kCandidates = 6;
 };
 
 template <>
 struct Grid<Rot3> : TableGrid<Rot3Values, 3> {
-  static constexpr float kStep = 0.06f, kFirst = 0.88f;
-  static constexpr int kCandidates = 8;
+  static constexpr int kFirst = -6, kCandidates = 10;
 };
 
 }  // namespace

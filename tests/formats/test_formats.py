@@ -22,7 +22,15 @@ BITS = {
     "fp6": 6.5,
 }
 BITS |= {"fp8_e4m3": 8.5, "fp8_e5m2": 8.5, "fp16": 16, "bf16": 16, "w8a8": 8 + 32 / 256}
-BITS |= {"rot4": 4.5, "rot3": 3.5, "iq4_nl": 4.5, "mxfp4": 4.25, "q6_k": 6.5625, "q3_k": 3.5625, "q2_k": 2.625}
+BITS |= {
+    "rot4": 4.25 + 32 / 256,
+    "rot3": 3.25 + 32 / 256,
+    "iq4_nl": 4.5,
+    "mxfp4": 4.25,
+    "q6_k": 6.5625,
+    "q3_k": 3.5625,
+    "q2_k": 2.625,
+}
 SEARCHED = [name for name, each in FORMATS.items() if isinstance(each, BlockFormat) and each.search]
 SEARCHED = [name for name in SEARCHED if name not in ("sym_int8", "w8a8")]
 
@@ -39,7 +47,7 @@ def through_gguf(kind, weights):
 @pytest.mark.parametrize("name", FORMATS)
 def test_bits_per_weight(name):
     assert backends.quantize(FORMATS[name], torch.randn(64, 256)).nbytes * 8 / (64 * 256) == BITS[name]
-    assert name == "w8a8" or FORMATS[name].bits_per_weight == BITS[name]
+    assert FORMATS[name].bits_per_weight + FORMATS[name].panel_header * 8 / (16 * 256) == BITS[name]
 
 
 @pytest.mark.parametrize("kind", SAME_VALUES)
@@ -196,7 +204,9 @@ def test_each_weight_gets_its_nearest_code(name, level):
 def test_unpacking_and_packing_lose_nothing(name):
     format = FORMATS[name]
     panels = format.panels(backends.quantize(format, torch.randn(40, 70)), 70)
-    assert torch.equal(format.pack(format.unpack(panels)), panels)
+    again = format.pack(format.unpack(panels))
+    # A rotated row's factor may change, as its scales then do the other way.
+    assert torch.equal(*(map(format.decode, (again, panels)) if "rot" in name else (again, panels)))
 
 
 def test_importance_steers_the_error(backend):

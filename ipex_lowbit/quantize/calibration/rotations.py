@@ -1,7 +1,7 @@
 """Chooses the input scales of the rotated formats, from a draft of the model that is packed without data.
 
-Input j is divided by (E[x_j^2] / mean(W[:, j]^2)) ** 0.25, and its weights are multiplied to match. Once a rotation has
-spread each block's rounding errors evenly, these are the divisors that make the errors cost least.
+Input j is divided by E[x_j^2] ** 0.15 / mean(W[:, j]^2) ** 0.25, and its weights are multiplied to match. With plain
+rounding, 0.25 would be best for both. Error feedback spares the loud inputs too, which leaves the divisors less to do.
 """
 
 import warnings
@@ -20,7 +20,7 @@ from .moments import ExpertMoments, Moments, gather_moments
 from .own_text import require_own_text, sample_text
 
 _PANELS_READ = 32  # This many, spread over a matrix, give the size of its columns closely enough.
-_QUIETEST = 0.05  # A channel that is quiet in the data need not be so in use, so each gets this share of the median.
+_QUIETEST = 0.2  # A channel that is quiet in the data need not be so in use, so each gets this share of the median.
 
 
 def is_rotated(format: Format | str | None) -> bool:
@@ -61,14 +61,14 @@ def _weight_squares(slot: Slot) -> Tensor:
 def _rotation(slots: list[Slot], moments: Moments | ExpertMoments | None) -> Rotation:
     weights = torch.stack([_weight_squares(slot) for slot in slots]).mean(0)
     inputs = torch.ones_like(weights) if moments is None else _relative(moments.mean_square)
-    logs = (weights / inputs).log() / 4
+    logs = 0.25 * weights.log() - 0.15 * inputs.log()
     # Random signs keep inputs that all lean one way from adding up in one place of the rotation.
     signs = torch.randint(2, logs.shape[-1:], generator=torch.Generator("cpu").manual_seed(0), device="cpu") * 2 - 1
     scale = (logs - logs.mean(-1, keepdim=True)).exp() * signs
     if moments is None:
         return Rotation(scale, scale.square()[..., None, :])
     correlated = moments.correlated * moments.mean_square.mean(-1)[..., None, None].clamp_min(1e-36).rsqrt()
-    alone = (inputs - correlated.square().sum(-2)).maximum(inputs * _QUIETEST)
+    alone = (inputs - correlated.square().sum(-2)).clamp_min(1e-8)
     return Rotation(scale, torch.cat([(alone * scale.square())[..., None, :], correlated * scale[..., None, :]], -2))
 
 

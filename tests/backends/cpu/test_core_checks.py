@@ -165,7 +165,10 @@ def test_every_enumeration_of_a_step():
     names = [name for name in calls.fields if "cross_mask" not in name]
     kinds = {
         "dtype": (4, [name for name in names if name.endswith(".dtype")]),
-        "weight format": (len(FORMATS) + 1, [name for name in names if name.endswith(".format") and name != "state.format"]),
+        "weight format": (
+            len(FORMATS) + 1,
+            [name for name in names if name.endswith(".format") and name != "state.format"],
+        ),
         "cache format": (6, ["state.format"]),
         "norm": (3, [name for name in names if name.endswith(".kind")]),
         "activation": (6, ["mlp.activation"]),

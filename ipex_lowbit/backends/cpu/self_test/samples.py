@@ -75,11 +75,11 @@ class Samples:
         low, high = float(book[ordered[0]]), float(book[ordered[-1]])
         step = 5 * cols**-0.5 / (high - low)
         scales = self.uniform(step / 2, step, *shape)
-        scales = scales[:, :1] if format.panel_header else scales.half()
-        if format.name == "mxfp4":
-            scales = scales.float().log2().round().exp2()
+        scales = scales[:, :1] if format.name == "w8a8" else scales.half()
         minimums = (scales.float() * (-high / 2)).half() if format.has_minimum else None
         matrix = Codes(codes, scales, minimums)
+        if format.header == PANEL:  # A scale is rounded to one byte.
+            matrix = matrix._replace(scales=format.unpack(format.pack(matrix)).scales)
         values = multiplied = format.weights(matrix)[:rows, :cols].double()
         if format.name == "nf4":
             whole = (format.values(codes).double() * _NF4_STEPS).round() / _NF4_STEPS

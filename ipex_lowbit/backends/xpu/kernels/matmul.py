@@ -19,14 +19,16 @@ _COLS = 128
 def _weights(
     panel: tl.tensor, codebook: tl.tensor, lanes: tl.tensor, k: tl.tensor, cols: tl.tensor,
     BITS: tl.constexpr, HEADER: tl.constexpr, RUN: tl.constexpr, BF16: tl.constexpr, SUPER: tl.constexpr,
+    FACTORS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Decodes the rows `lanes` and columns `k` of a panel. Columns past the last one are zero.
 
-    A block starts with HEADER bytes. A K-quant's panel starts with SUPER bytes for each superblock.
+    A block starts with HEADER bytes. A K-quant's panel starts with SUPER bytes for each superblock, and a rotated
+    one with FACTORS bytes.
     """
     lane, inside = lanes[:, None], (k < cols)[None, :]
     k = tl.where(inside, k[None, :], 0)
-    block, column = panel + (cols + 255) // 256 * SUPER + k // 32 * (HEADER + 64 * BITS), k % 32
+    block, column = panel + FACTORS + (cols + 255) // 256 * SUPER + k // 32 * (HEADER + 64 * BITS), k % 32
     if BITS == 16:
         at = block + 32 * column + 2 * lane
         values = bf16_at(at) if BF16 else fp16_at(at)
@@ -48,6 +50,11 @@ def _weights(
                 values = fp16_at(factors) * (whole & 15) * code - fp16_at(factors + 32) * (whole >> 4)
             else:
                 values = fp16_at(factors) * ((whole ^ 128) - 128) * (code - (1 << (BITS - 1)))
+        elif FACTORS:
+            byte = tl.load(block + lane).to(tl.int32)
+            scale = ((byte & 128) << 8 | (byte & 127) << 6).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+            # A factor is a power of two, so its upper half is all of it.
+            values = tl.load(codebook + code) * scale * bf16_at(panel + 4 * lane + 2)
         elif HEADER == 16:
             power = tl.maximum(tl.load(block + lane).to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
             values = tl.load(codebook + code) * power
@@ -62,7 +69,7 @@ def _weights(
 def _gemv(
     panels: tl.tensor, codebook: tl.tensor, x: tl.tensor, y: tl.tensor, panel_bytes: tl.tensor, cols: tl.tensor,
     BITS: tl.constexpr, HEADER: tl.constexpr, RUN: tl.constexpr, BF16: tl.constexpr, SUPER: tl.constexpr,
-    COLS: tl.constexpr,
+    FACTORS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
     token, index = tl.program_id(1), tl.program_id(0).to(tl.int64)
     sums = tl.zeros((16, COLS), tl.float32)
@@ -70,7 +77,7 @@ def _gemv(
         k = first + tl.arange(0, COLS)
         inputs = tl.load(x + token * cols + k, k < cols, 0.0).to(tl.float32)
         weights = _weights(
-            panels + index * panel_bytes, codebook, tl.arange(0, 16), k, cols, BITS, HEADER, RUN, BF16, SUPER
+            panels + index * panel_bytes, codebook, tl.arange(0, 16), k, cols, BITS, HEADER, RUN, BF16, SUPER, FACTORS
         )
         sums += weights * inputs[None, :]
     tl.store(y + (token * tl.num_programs(0) + index) * 16 + tl.arange(0, 16), tl.sum(sums, 1))
@@ -80,11 +87,11 @@ def _gemv(
 def _dequantize(
     panels: tl.tensor, codebook: tl.tensor, out: tl.tensor, panel_bytes: tl.tensor, cols: tl.tensor,
     BITS: tl.constexpr, HEADER: tl.constexpr, RUN: tl.constexpr, BF16: tl.constexpr, SUPER: tl.constexpr,
-    COLS: tl.constexpr,
+    FACTORS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
     index, k = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLS + tl.arange(0, COLS)
     weights = _weights(
-        panels + index * panel_bytes, codebook, tl.arange(0, 16), k, cols, BITS, HEADER, RUN, BF16, SUPER
+        panels + index * panel_bytes, codebook, tl.arange(0, 16), k, cols, BITS, HEADER, RUN, BF16, SUPER, FACTORS
     )
     tl.store(out + (index * 16 + tl.arange(0, 16))[:, None] * cols + k[None, :], weights, (k < cols)[None, :])
 
@@ -93,12 +100,14 @@ def _dequantize(
 def _lookup(
     panels: tl.tensor, codebook: tl.tensor, ids: tl.tensor, out: tl.tensor, panel_bytes: tl.tensor, cols: tl.tensor,
     BITS: tl.constexpr, HEADER: tl.constexpr, RUN: tl.constexpr, BF16: tl.constexpr, SUPER: tl.constexpr,
-    COLS: tl.constexpr,
+    FACTORS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
     token, k = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLS + tl.arange(0, COLS)
     row = tl.load(ids + token).to(tl.int64)
     lanes = row % 16 + tl.arange(0, 1)
-    weights = _weights(panels + row // 16 * panel_bytes, codebook, lanes, k, cols, BITS, HEADER, RUN, BF16, SUPER)
+    weights = _weights(
+        panels + row // 16 * panel_bytes, codebook, lanes, k, cols, BITS, HEADER, RUN, BF16, SUPER, FACTORS
+    )
     tl.store(out + token * cols + k[None, :], weights, (k < cols)[None, :])
 
 
@@ -109,6 +118,7 @@ def _layout(format: Format, panels: Tensor) -> tuple[Tensor, dict[str, int]]:
         "RUN": 1,
         "BF16": format.name == "bf16",
         "SUPER": 0,
+        "FACTORS": format.panel_header,
         "COLS": _COLS,
     }
     if isinstance(format, KQuantFormat):
