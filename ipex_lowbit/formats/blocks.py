@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..torch_internals import TRACER_TENSORS
 from .base import BLOCK, PANEL, Format, TooLarge, pick_rows
 from .planes import pack_codes, unpack_codes
 from .search import Search, inverse
@@ -37,7 +38,7 @@ class BlockFormat(Format):
         self.header = 2 * PANEL * (1 + minimum)
         self.block_bytes = self.header + PANEL * BLOCK * self.code_bits // 8
         self.codebook = torch.tensor(values, dtype=torch.float32, device="cpu")
-        self._codebooks = {self.codebook.device: self.codebook}
+        self._codebooks, self._listed = {self.codebook.device: self.codebook}, list(values)
         # `first` maps each distinct finite value to its first code. `_ordered_codes` sorts those codes by value.
         first = {value: code for code, value in reversed(list(enumerate(values))) if abs(value) < float("inf")}
         self._ordered_codes = torch.tensor([first[value] for value in sorted(first)], device="cpu")
@@ -48,6 +49,8 @@ class BlockFormat(Format):
         return self._codebooks[device]
 
     def values(self, codes: Tensor) -> Tensor:
+        if isinstance(codes, TRACER_TENSORS):  # A tracer takes no real tensor that it has not seen made.
+            return torch.tensor(self._listed, dtype=torch.float32, device=codes.device)[codes.int()]
         return self.codebook_on(codes.device)[codes.int()]
 
     def nearest_codes(self, x: Tensor) -> Tensor:

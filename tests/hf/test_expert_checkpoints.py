@@ -20,6 +20,7 @@ from ipex_lowbit import (
     low_memory_init,
     optimize_model,
 )
+from ipex_lowbit.formats import FORMATS
 from ipex_lowbit.hf.mapped import MappedFiles
 from ipex_lowbit.nn.weight import PackedWeight
 
@@ -113,6 +114,31 @@ def test_the_fixtures_open(name, load):
     assert worst(dequantize(model)(expected["ids"]).logits, expected["logits"]) < 1e-5
 
 
+@pytest.mark.parametrize("load", LOADERS)
+def test_the_version_3_fixture_opens(load, backend, tmp_path):
+    """Never regenerate it. It has each format of that version, rotated experts, and a linear with another order."""
+    model, expected = load(FIXTURES / "format_3"), load_file(FIXTURES / "format_3_expected.safetensors")
+    assert set(explain(model).formats.values()) >= {name for name, each in FORMATS.items() if each.version == 3}
+    assert "input_order" in model.model.layers[1].self_attn.o_proj.scales
+    assert worst(dequantize(model)(expected["ids"]).logits, expected["logits"]) < 1e-5
+    assert worst(model(expected["ids"]).logits, expected["logits"]) < 0.04
+    assert explain(model).fused_blocks == 2 and not explain(model).fallback_calls
+    model.save_low_bit(tmp_path)
+    assert saved_version(tmp_path) == 3
+    assert_same(load(tmp_path), model)
+
+
+ORDER, SCALE = "model.layers.1.self_attn.o_proj.input_order", f"{DOWN}_input_scale"
+VERSION_3_DAMAGE = {
+    "a repeated input": (lambda tensors, config: tensors[ORDER][:2].fill_(0), "each number below 40 once"),
+    "an input too far": (lambda tensors, config: tensors[ORDER][:1].fill_(2**30), "each number below 40 once"),
+    "no order": (lambda tensors, config: tensors.pop(ORDER), f"missing the tensor {ORDER}"),
+    "an unlisted order": (lambda tensors, config: config["quantization_config"].pop("ordered"), ORDER),
+    "no scale": (lambda tensors, config: tensors.pop(SCALE), f"missing the tensor {SCALE}"),
+    "one scale for all": (lambda tensors, config: tensors.update({SCALE: tensors[SCALE][0]}), f"{SCALE} has shape"),
+}
+
+
 def test_a_version_1_model_can_have_its_experts_packed(tmp_path):
     model = AutoModelForCausalLM.load_low_bit(FIXTURES / "format_1_experts")
     optimize_model(model, optimize_llm=False).save_low_bit(tmp_path)
@@ -154,10 +180,14 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("load", [AutoModelForCausalLM.load_low_bit, into_empty_model])
-@pytest.mark.parametrize(("damage", "cause"), DAMAGE.values(), ids=DAMAGE)
-def test_damaged_checkpoints(damage, cause, load, tmp_path):
-    folder = shutil.copytree(FIXTURES / "format_2", tmp_path / "copy")
-    tensors = load_file(FIXTURES / "format_2" / "model.safetensors")
+@pytest.mark.parametrize("kind", DAMAGE | VERSION_3_DAMAGE)
+def test_damaged_checkpoints(kind, load, tmp_path):
+    (damage, cause), fixture = (
+        (DAMAGE | VERSION_3_DAMAGE)[kind],
+        FIXTURES / ("format_2" if kind in DAMAGE else "format_3"),
+    )
+    folder = shutil.copytree(fixture, tmp_path / "copy")
+    tensors = {key: value.clone() for key, value in load_file(fixture / "model.safetensors").items()}
     config = json.loads((folder / "config.json").read_text())
     damage(tensors, config)
     save_file(tensors, folder / "model.safetensors")

@@ -1,5 +1,8 @@
 """Fused families on real weights. pytest collects this file only when it is named, as .ci/check-models does."""
 
+import argparse
+import inspect
+import pydoc_data.topics
 import subprocess
 from difflib import SequenceMatcher
 from functools import partial
@@ -14,6 +17,8 @@ from tiny import assert_fused, error, oracle, result
 
 import ipex_lowbit
 from ipex_lowbit import explain, optimize_model
+from ipex_lowbit.measure.quality import compare, log_probabilities
+from ipex_lowbit.measure.text import token_windows
 
 TEXTS = [
     "The ferry leaves the harbour at seven in the morning, and reaches the island shortly before noon.",
@@ -35,6 +40,25 @@ def test_a_decoder(name):
     output = model.generate(**tokenizer("Monday, Tuesday, Wednesday,", return_tensors="pt"), max_new_tokens=4)
     assert "Thursday" in tokenizer.decode(output[0]) and explain(model).decode_loop == "engine"
     assert_fused(model)
+
+
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"])
+def test_rot4_about_halves_the_divergence(name):
+    """The texts are the prose and the code of two modules of Python's standard library."""
+    tokenizer, load = transformers.AutoTokenizer.from_pretrained(name), ipex_lowbit.AutoModelForCausalLM.from_pretrained
+    texts = [
+        token_windows(tokenizer, text, 512, 2)
+        for text in (pydoc_data.topics.topics["types"], inspect.getsource(argparse)[4000:])
+    ]
+    stock = load(name, dtype=torch.float32)
+    references = [[log_probabilities(stock, window) for window in windows] for windows in texts]
+    found = {}
+    for low_bit in ("sym_int4", "rot4"):
+        model = load(name, load_in_low_bit=low_bit)
+        found[low_bit] = torch.tensor([compare(model, *each).kl for each in zip(references, texts, strict=True)])
+        assert_fused(model)
+    print(name, found)
+    assert (found["rot4"] < 0.6 * found["sym_int4"]).all()
 
 
 @pytest.mark.parametrize(

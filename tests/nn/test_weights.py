@@ -268,6 +268,14 @@ def test_an_exported_program_holds_the_values():
         assert error(each.module()(ids.flip(1)), stock(ids.flip(1)).logits) < 2e-5
 
 
+@pytest.mark.parametrize("name", ["nf4", "fp8", "rot4", "mxfp4", "q2_k"])
+def test_each_kind_of_format_compiles(name):
+    x = torch.randn(3, 72)
+    linear = optimize_model(nn.Linear(72, 40), name, calibration=[x] if name == "rot4" else None)
+    torch.compiler.reset()
+    assert error(torch.compile(linear, backend="aot_eager", fullgraph=True)(x), dequantize(linear)(x)) < 1e-6
+
+
 def test_compiling_leaves_the_model_free_to_move(grid):
     (values, linear), x = grid, torch.randn(3, 64)
     assert error(torch.compile(linear, backend="aot_eager", fullgraph=True)(x), x @ values.T) < 1e-6

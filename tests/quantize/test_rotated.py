@@ -117,7 +117,7 @@ def test_models_run_fused(family, backend):
     plain = optimize_model(tiny.build(family), kv_cache="fp32")
     for given in (tiny.text(), tiny.text(40, 1)):
         ours, usual = (token_errors(each, given) for each in (model, plain))
-        # Only the rounding of activations parts a model from its oracle. In a mixture it also tips some tokens' choices.
+        # Only the rounding of activations parts a model from its oracle. In a mixture it also tips some choices.
         share = 0.7 if family in ("qwen3-next", "gpt-oss", "mixtral") and backend != "torch" else 1
         assert ours.quantile(share) < (1e-4 if backend == "torch" else 2 * usual.quantile(share))
     greedy(model, tiny.text(1), 3)
@@ -188,6 +188,20 @@ def test_loading_holds_neither_floats_nor_two_models(calibration, tmp_path, monk
     monkeypatch.setattr(backends, "quantize", after_the_draft)
     model = AutoModelForCausalLM.from_pretrained(tmp_path, load_in_low_bit="rot3", calibration=calibration)
     assert held and explain(model).formats["model.layers.0.mlp.up_proj"] == "rot3"
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [
+        ("gpt2", {"n_embd": 64, "n_layer": 1, "n_head": 2, "n_positions": 40}),
+        ("mpt", {"d_model": 64, "n_layers": 1, "n_heads": 2, "max_seq_len": 24}),
+    ],
+)
+def test_own_text_fits_a_short_context(kind, sizes):
+    config = transformers.AutoConfig.for_model(kind, vocab_size=101, **sizes)
+    stock, given = transformers.AutoModelForCausalLM.from_config(config).eval(), tiny.text(1, 9)
+    model = optimize_model(copy.deepcopy(stock), "rot4")
+    assert "rot4" in explain(model).formats.values() and error(result(model, given), result(stock, given)) < 0.12
 
 
 def test_other_models_need_data(tmp_path):

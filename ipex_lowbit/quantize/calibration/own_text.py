@@ -13,6 +13,7 @@ from .passes import FORMS
 
 _TOKENS, _LENGTH = 4096, 128
 _SAMPLED_AT_ONCE, _OBSERVED_AT_ONCE = 2048, 1024  # These numbers of tokens bound the cache and the activations.
+_POSITION_LIMITS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
 
 def require_own_text(model: Any, low_bit: str) -> None:
@@ -31,8 +32,9 @@ def sample_text(model: Any) -> list[dict[str, Any]]:
     """
     config, generator = model.config.get_text_config(), torch.Generator("cpu").manual_seed(0)
     embedding: nn.Embedding = model.get_input_embeddings()
-    positions, first = getattr(config, "max_position_embeddings", None), getattr(config, "bos_token_id", None)
-    length = min(_LENGTH, positions) if isinstance(positions, int) and positions > 2 else _LENGTH
+    limits = (getattr(config, name, None) for name in _POSITION_LIMITS)
+    length = min([_LENGTH, *(each for each in limits if isinstance(each, int) and each > 2)])
+    first = getattr(config, "bos_token_id", None)
     # A vocabulary often ends in reserved tokens, which were never trained.
     starts = torch.randint(
         -(-embedding.num_embeddings * 9 // 10), (_TOKENS // length, 1), generator=generator, device="cpu"
