@@ -39,7 +39,12 @@ def _draft_of(model: nn.Module, targets: list[Target], config: LowBitConfig) -> 
     copies: dict[int, Any] = {
         id(each): nn.Parameter(each.detach(), False) for each in model.parameters() if type(each) is nn.Parameter
     }
-    draft = copy.deepcopy(model, copies)
+    try:
+        draft = copy.deepcopy(model, copies)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(
+            f"rot4 and rot3 calibrate on a copy of the model, and copy.deepcopy fails on it: {error}"
+        ) from error
     for embedding in token_embeddings(draft):
         keep_on_host(embedding, False)
     for target in tqdm(targets, desc="Drafting", delay=2):

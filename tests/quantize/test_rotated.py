@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import threading
 import weakref
 
 import mixtures
@@ -219,6 +220,9 @@ def test_other_models_need_data(tmp_path):
     for data, cause in (([], "empty"), ("text", "not str"), ([torch.tensor([10**6])], "item 0")):
         with pytest.raises(ValueError, match=cause):
             optimize_model(model, "rot4", calibration=data)
+    model.lock = threading.Lock()
+    with pytest.raises(ValueError, match=r"deepcopy fails on it: .*lock"):
+        optimize_model(model, "rot4", calibration=DATA)
     assert_same_state(model, before)
     given = tiny.inputs("bert")
     model = AutoModel.from_pretrained(tmp_path, load_in_low_bit="rot4", calibration=iter([given]))
