@@ -8,7 +8,7 @@ import matplotlib.pyplot as plt
 
 SERIES = {
     "ipex_lowbit, rotated, no data given": ("#0068b5", "o-"),
-    "ipex_lowbit, plain rounding": ("#999999", "s-"),
+    "ipex_lowbit, uncalibrated": ("#999999", "s-"),
     "llama.cpp with an importance matrix": ("#e08e2b", "D-"),
 }
 
@@ -35,9 +35,9 @@ def main() -> None:
     panel.yaxis.set_major_formatter("{x:g}")
     panel.yaxis.set_minor_formatter("")
     panel.set_title(args.title, loc="left", fontsize=10, fontweight="bold")
-    panel.margins(x=0.3, y=0.12)
+    panel.margins(x=0.4, y=0.35)
     panel.spines[["top", "right"]].set_visible(False)
-    panel.legend(frameon=False)
+    panel.legend(frameon=False, loc="upper right")
     figure.savefig(args.picture, metadata={"Date": None} if args.picture.suffix == ".svg" else None)
 
 

@@ -22,7 +22,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("texts", nargs="+", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    parser.add_argument("--low-bit", nargs="*", default=["rot3", "rot4", "sym_int4", "sym_int5"], metavar="FORMAT")
+    parser.add_argument("--low-bit", nargs="*", default=["rot4", "rot3", "sym_int4"], metavar="FORMAT")
     parser.add_argument("--gguf", nargs="*", default=[], type=Path, help="files named <model>-<type>.gguf")
     parser.add_argument("--json", type=Path, help="also write the rows to this file")
     args = parser.parse_args()
