@@ -15,7 +15,7 @@ from ..formats import FORMATS, BlockFormat, Format
 from ..nn.convert import install
 from ..nn.slots import Slot, named_slots
 from ..quantize.config import LowBitConfig
-from ..quantize.selection import Target, check_patterns, matches, select
+from ..quantize.selection import Target, check_patterns, matches, override, select
 from . import stored
 from .foreign.files import Entry, dtype_name, map_tensors
 from .foreign.placement import Placement, Source, slot_of
@@ -50,13 +50,6 @@ class _Packed:
 
 def _keys(target: Target) -> list[str]:
     return [slot.key(name) for name, slot in target.slots.items()]
-
-
-def _override(target: Target, config: LowBitConfig) -> str | None:
-    found = [
-        format for pattern, format in config.overrides.items() if any(matches(pattern, name) for name in target.slots)
-    ]
-    return found[-1] if found else None
 
 
 def _lossless_format(tensors: list[Tensor], files: MappedFiles) -> Format | None:
@@ -134,7 +127,7 @@ class ForeignLoad:
     def _plan(self, target: Target, sources: list[Source]) -> _Packed:
         options, slot = self.request.options, target.distinct[0]
         is_plain_linear = len(target.distinct) == 1 and not (slot.is_stack or isinstance(slot.module, nn.Embedding))
-        named = _override(target, options)
+        named = forced.name if (forced := override(options, target.slots)) else None
         format = choose_format(sources, is_plain_linear, named or options.low_bit)
         if named not in (None, format.name):
             raise CheckpointError(
@@ -166,7 +159,7 @@ class ForeignLoad:
         targets = []
         for target in load.targets:
             tensors = [tensor for key in _keys(target) for tensor in floats.get(key, ())]
-            format = target.format if _override(target, options) else _lossless_format(tensors, self.files)
+            format = target.format if override(options, target.slots) else _lossless_format(tensors, self.files)
             if format and not self.sources.keys() & _keys(target):
                 target.format = format
                 targets.append(target)

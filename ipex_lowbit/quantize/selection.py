@@ -70,6 +70,12 @@ def matches(pattern: str, name: str) -> bool:
     return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
+def override(config: LowBitConfig, group: dict[str, Slot]) -> Format | None:
+    """Returns the format that `overrides` gives the group, or None. The last pattern that matches wins."""
+    found = [format for pattern, format in config.overrides.items() if any(matches(pattern, name) for name in group)]
+    return FORMATS[found[-1]] if found else None
+
+
 def check_patterns(model: nn.Module, config: LowBitConfig) -> None:
     matrices = [name for name, _ in named_slots(model, remove_duplicate=False)]
     names = [name for name, _ in model.named_modules(remove_duplicate=False)] + matrices
@@ -168,20 +174,13 @@ class _Rules:
             return "sentence-transformers saves it as floats"
         return f"{self.reads[module]} reads its weight" if module in self.reads else why_not_packable(slot)
 
-    def override(self, group: dict[str, Slot]) -> Format | None:
-        """Returns the format that `overrides` gives the group, or None. The last pattern that matches wins."""
-        found = [
-            format for pattern, format in self.config.overrides.items() if any(matches(pattern, name) for name in group)
-        ]
-        return FORMATS[found[-1]] if found else None
-
     def decide(self, group: dict[str, Slot]) -> Target | dict[str, str]:
         reasons = {name: reason for name, slot in group.items() if (reason := self.reason_to_keep(name, slot))}
         if reasons:
             return {name: reasons.get(name, f"tied to {next(iter(reasons))}, which stays float") for name in group}
         if len({slot.transposed for slot in group.values()}) > 1:
             return dict.fromkeys(group, "a Conv1D shares it with another kind of module")
-        modules, forced = {slot.module for slot in group.values()}, self.override(group)
+        modules, forced = {slot.module for slot in group.values()}, override(self.config, group)
         embeds = [isinstance(module, nn.Embedding) for module in modules]
         if not forced and self.config.low_bit is None:
             return dict.fromkeys(group, "low_bit is None")

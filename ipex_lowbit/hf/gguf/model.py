@@ -13,7 +13,7 @@ from ...errors import CheckpointError
 from ...nn.convert import install
 from ...quantize.config import LowBitConfig
 from ...quantize.packing import check_kv_cache
-from ...quantize.selection import check_patterns, matches, select
+from ...quantize.selection import check_patterns, override, select
 from ...transformers_internals import class_made_by, tqdm
 from ..checkpoint import low_memory_init
 from ..conversion import finish
@@ -102,8 +102,7 @@ class GgufModel:
                 module, values = model.get_submodule(owner), source.floats(dtype)
                 setattr(module, leaf, values if leaf in module._buffers else nn.Parameter(values))
                 continue
-            overridden = any(matches(pattern, name) for pattern in config.overrides for name in target.slots)
-            if keeps_formats and not overridden:
+            if keeps_formats and not override(config, target.slots):
                 target.format = nearest_format(source)
             target.rotation = planned.rotation_of(target.slots)
             if target.format is not lossless_format(source):
