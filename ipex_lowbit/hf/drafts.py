@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import re
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 
 from ..formats import FORMATS
+from ..nn.bound import bound_function
 from ..nn.convert import install
 from ..nn.host import keep_on_host
 from ..nn.slots import Slot
@@ -21,6 +23,8 @@ from ..quantize.selection import Target, select, token_embeddings
 from ..transformers_internals import tqdm
 from .conversion import finish
 
+_PEFT_WRAPPING = re.compile(r"\.(base_layer|original_module)\b")
+
 
 def plan_load(load: Callable[[LowBitConfig], nn.Module], config: LowBitConfig, data: Any) -> PlannedConfig:
     """Returns the config for a load in a rotated format. `load` reads the checkpoint under another config."""
@@ -31,7 +35,17 @@ def plan_load(load: Callable[[LowBitConfig], nn.Module], config: LowBitConfig, d
     rotations = plan_rotations(draft, select(draft, config).targets, data)
     del draft
     gc.collect()
-    return PlannedConfig(config, rotations)
+    # An adapter's folder is loaded as its base, and PEFT then wraps some modules.
+    return PlannedConfig(config, {_PEFT_WRAPPING.sub("", name): each for name, each in rotations.items()})
+
+
+def _drop_wrappers(draft: nn.Module) -> None:
+    """A function such as `torch.compile(model.forward)` is not copied, and would run the original's modules."""
+    for module in draft.modules():
+        if type(module).forward is not nn.Module.forward and not hasattr(module, "_hf_hook"):  # That is accelerate's.
+            for name in ("forward", "generate"):
+                if hasattr(type(module), name) and not bound_function(module, name):
+                    vars(module).pop(name, None)
 
 
 def _draft_of(model: nn.Module, targets: list[Target], config: LowBitConfig) -> nn.Module:
@@ -45,6 +59,7 @@ def _draft_of(model: nn.Module, targets: list[Target], config: LowBitConfig) -> 
         raise ValueError(
             f"rot4 and rot3 calibrate on a copy of the model, and copy.deepcopy fails on it: {error}"
         ) from error
+    _drop_wrappers(draft)
     for embedding in token_embeddings(draft):
         keep_on_host(embedding, False)
     for target in tqdm(targets, desc="Drafting", delay=2):

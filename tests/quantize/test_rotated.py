@@ -240,6 +240,38 @@ def test_matrices_that_the_data_misses_are_named():
     assert error(result(model, given), result(tiny.oracle(model), given)) < 0.05
 
 
+def test_data_that_reaches_no_matrix_is_refused():
+    with pytest.raises(ValueError, match=r"reached none of the matrices .* such as .*cross_attn"):
+        rotated("mllama", "sym_int4", overrides={"cross_attn": "rot4"})
+
+
+@pytest.mark.parametrize("path", ["", "model", "model.layers.0.mlp"])
+def test_a_wrapped_forward_does_not_lead_to_the_original(path):
+    model = tiny.build("llama")
+    module = model.get_submodule(path)
+    forward = module.forward
+    wrapper = module.forward = lambda *args, **kwargs: forward(*args, **kwargs)
+    assert_same_state(optimize_model(model, "rot4", calibration=DATA), snapshot(rotated()))
+    assert module.forward is wrapper
+
+
+def test_an_adapters_folder(tmp_path):
+    tiny.build("llama").save_pretrained(tmp_path / "base")
+    lora = peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    stock = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base"), lora).eval()
+    stock.save_pretrained(tmp_path / "adapter")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "adapter", load_in_low_bit="rot4", calibration=DATA)
+    assert model.model.layers[0].mlp.down_proj.base_layer.format_name == "rot4"
+    for name, parameter in stock.base_model.model.named_parameters():
+        if "lora_" not in name:
+            rounded = model.get_parameter(name).float() + 0
+            assert norm_error(rounded, parameter) < 0.15
+            parameter.data = rounded
+    with torch.no_grad():
+        assert error(result(model, tiny.text()), result(stock, tiny.text())) < 0.04
+    assert_fused(model)
+
+
 def test_beside_other_calibrated_formats(tmp_path):
     tiny.build("llama").save_pretrained(tmp_path)
     options = {"overrides": {"down_proj": "w8a8", "k_proj": "rot3", "v_proj": "nf4"}, "calibration": iter(DATA)}

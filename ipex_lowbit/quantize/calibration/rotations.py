@@ -85,6 +85,11 @@ def plan_rotations(draft: nn.Module, targets: list[Target], data: Any) -> dict[s
             data = sample_text(draft)
     slots = {each.name: held[each.name] for each in rotated}
     moments = gather_moments(draft, slots.values(), data)
+    if not moments:
+        raise ValueError(
+            f"The calibration data reached none of the matrices that are to be {rotated[0].format}, such as "
+            f"{rotated[0].name}. Pass calibration= with inputs that use them."
+        )
     groups = defaultdict[Any, list[str]](list)
     for name, slot in slots.items():
         groups[moments.get(slot, name)].append(name)
