@@ -22,7 +22,14 @@ from .drafts import plan_load
 from .dry_run import dry_run
 from .folder import ModelFolder, open_folder
 from .foreign import foreign_quantization, foreign_refusal, refuse_packed_tensors, transformers_reads
-from .foreign.methods import has_reader, quantization_settings, reader_for, refuse_if_all_float, unusual_weights_file
+from .foreign.methods import (
+    has_reader,
+    quantization_settings,
+    reader_for,
+    refuse_adapter_of_quantized_base,
+    refuse_if_all_float,
+    unusual_weights_file,
+)
 from .foreign_load import Request
 from .foreign_quantizer import loading_arguments
 from .in_place import convert_in_place
@@ -126,7 +133,7 @@ class _AutoClass:
         if kwargs.get("gguf_file") is not None or _is_gguf_path(name):
             if must_be_packed:
                 raise CheckpointError("load_low_bit opens a folder that save_low_bit wrote. Use from_gguf for GGUF.")
-            return cls._load_gguf(name, args, kwargs | {"calibration": calibration}, options, is_auto)
+            return cls._load_gguf(name, args, kwargs | {"calibration": calibration}, options, is_auto, bits)
         folder = open_folder(name, {key: kwargs[key] for key in HUB_ARGUMENTS if key in kwargs})
         saved, foreign = saved_config(folder.config), foreign_quantization(folder.config)
         if saved or options or is_auto:
@@ -134,6 +141,8 @@ class _AutoClass:
         if saved:
             if calibration is not None:
                 raise CheckpointError("The checkpoint is quantized already, and calibration needs the float weights.")
+            if saved.low_bit and get_format(saved.low_bit).code_bits == bits:
+                del options["low_bit"]
             config = _changed_at_load(saved, options)
             loaded = cls._load_checked(folder, args, kwargs, is_float=False)
             if config != saved:
@@ -164,6 +173,7 @@ class _AutoClass:
         if stays_stock:
             return cls._load_checked(folder, args, kwargs, is_float=foreign is None)
 
+        refuse_adapter_of_quantized_base(folder)
         config = LowBitConfig(options.pop("low_bit", "sym_int4" if is_auto else None), **options)
         return cls._load_float(folder, args, kwargs, config, calibration)
 
@@ -202,6 +212,8 @@ class _AutoClass:
         if kwargs.pop("calibration") is not None or options.get("static_activations"):
             raise CheckpointError("The checkpoint is quantized already, and calibration needs the float weights.")
         low_bit = options.pop("low_bit", None)
+        if LowBitConfig(None, **options).has_rotated_format:
+            raise CheckpointError("The checkpoint is quantized already, and rot4 and rot3 need the float weights.")
         request = Request(
             reader,
             options=LowBitConfig(None if bits else low_bit, **options),
@@ -246,7 +258,13 @@ class _AutoClass:
 
     @classmethod
     def _load_gguf(
-        cls, name: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: dict[str, Any], is_auto: bool
+        cls,
+        name: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        options: dict[str, Any],
+        is_auto: bool,
+        bits: int | None,
     ) -> Any:
         from .gguf import arguments, config, model  # The gguf package is slow to import.
 
@@ -257,10 +275,15 @@ class _AutoClass:
             del kwargs["calibration"]
             return cls.stock.from_pretrained(name, *args, gguf_file=gguf_file, **kwargs)
         source = model.GgufModel(file)
-        if not stays_stock and cls.stock is transformers.AutoModelForCausalLM and not args:
-            return arguments.load_packed(source, options, kwargs)
         if stays_stock:
             return arguments.load_float(source, cls.stock, args, kwargs)
+        is_causal = cls.stock is transformers.AutoModelForCausalLM
+        if not args and (is_causal or (is_auto and cls.stock is transformers.AutoModel)):
+            return arguments.load_packed(source, cls.stock, options, bits, kwargs)
+        if is_auto and "low_bit" not in options:
+            raise CheckpointError(
+                f"Only AutoModelForCausalLM and AutoModel keep a GGUF file's values. Name a format for {cls.__name__}."
+            )
         low_bit = LowBitConfig(options.pop("low_bit", None), **options)
         loaded = arguments.load_float(source, cls.stock, args, {"use_kernels": False} | kwargs)
         convert_in_place(_model_in(loaded), low_bit)
@@ -286,9 +309,10 @@ class AutoModelForCausalLM(_AutoClass):
         from .gguf import arguments, model  # The gguf package is slow to import.
 
         others = drop_legacy_arguments(options)
-        low_bit, source = take_options(others), model.GgufModel(arguments.find_gguf(None, path, others))
+        bits, low_bit = _width_asked_for(others), take_options(others)
+        source = model.GgufModel(arguments.find_gguf(None, path, others))
         tokenizer = source.tokenizer()  # This comes first, so that a bad tokenizer fails before the weights are read.
-        return arguments.load_packed(source, low_bit, others), tokenizer
+        return arguments.load_packed(source, cls.stock, low_bit, bits, others), tokenizer
 
 
 class AutoModelForImageTextToText(_AutoClass): ...

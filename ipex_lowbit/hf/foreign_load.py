@@ -13,15 +13,16 @@ from .. import transformers_internals as internals
 from ..errors import CheckpointError
 from ..formats import FORMATS, BlockFormat, Format
 from ..nn.convert import install
-from ..nn.slots import Slot, named_slots
+from ..nn.slots import Slot, named_slots, slot_of
 from ..quantize.config import LowBitConfig
 from ..quantize.selection import Target, check_patterns, matches, override, select
 from . import stored
 from .foreign.files import Entry, dtype_name, map_tensors
-from .foreign.placement import Placement, Source, slot_of
+from .foreign.placement import Placement, Source
 from .foreign.reader import ACTIVATION_SCALES, Reader
 from .foreign.refusals import ADVICE, refuse_packed_tensors
 from .foreign.repacking import choose_format, dequantize, repack, shared_input_order
+from .foreign.split_experts import SplitExperts, joined_floats
 from .loads import FloatLoad
 from .mapped import MappedFiles
 
@@ -78,7 +79,13 @@ class ForeignLoad:
         placement = Placement(model, request.key_mapping, request.reader, entries)
         self.sources, self.unplaced = placement.sources, [entry.name for entry in placement.unplaced]
         self.taken = {entry.prefix + part for entry in entries for part in entry.tensors}
-        floats = self._float_tensors(tensors, entries, placement.names)
+        split = SplitExperts[Tensor](placement.names)
+        floats = self._float_tensors(tensors, entries, placement.names, split)
+        self.float_stacks = split.stacks()  # transformers would not join these.
+        for name, stack in self.float_stacks.items():
+            if name in self.sources or name in floats:
+                raise CheckpointError(f"The checkpoint holds {name} twice, once as floats for each expert.")
+            floats[name] = [part for expert in stack.experts for part in expert]
         if not self.sources:
             refuse_packed_tensors("The checkpoint", tensors.keys() - self.taken)
             raise CheckpointError(
@@ -97,9 +104,13 @@ class ForeignLoad:
         self.float_load = self._float_load(floats)
 
     def _float_tensors(
-        self, tensors: dict[str, Tensor], entries: list[Entry], names: internals.CheckpointNames
+        self,
+        tensors: dict[str, Tensor],
+        entries: list[Entry],
+        names: internals.CheckpointNames,
+        split: SplitExperts[Tensor],
     ) -> dict[str, list[Tensor]]:
-        """Maps the model's keys to the tensors that transformers is to load, and takes those that say nothing."""
+        """Maps the model's keys to the tensors that transformers is to load, and takes those that it must not see."""
         floats, prefixes = dict[str, list[Tensor]](), {entry.prefix for entry in entries}
         for stored_key in sorted(tensors.keys() - self.taken, key=names.load_order):
             tensor, key = tensors[stored_key], names.find(stored_key)[0]
@@ -112,6 +123,8 @@ class ForeignLoad:
                         f"The checkpoint's tensor {stored_key} is {dtype_name(tensor.dtype)}, and has no scales."
                     )
                 floats.setdefault(key, []).append(tensor)
+            elif split.claim(key, tensor):
+                self.taken.add(stored_key)
             elif stored_key.removesuffix("bias") in prefixes and not tensor.any():
                 self.taken.add(stored_key)  # AutoGPTQ gives every linear a bias.
             elif ACTIVATION_SCALES.search(stored_key):
@@ -174,6 +187,9 @@ class ForeignLoad:
         return planned.format.bits_per_weight / 8 if planned else None
 
     def loaded(self, missing: set[str], misshapen: list[Any], unexpected: set[str], device_map: Any) -> None:
+        for key, stack in self.float_stacks.items():
+            for tensor in self.float_load.convert({key: joined_floats(key, stack, self.files)}).values():
+                self._set(key, tensor, internals.device_of(device_map, key))
         if isinstance(self.float_load.error, ValueError):
             raise CheckpointError(f"The checkpoint is damaged. {self.float_load.error}") from self.float_load.error
         self.float_load.loaded(set(), misshapen, unexpected)
@@ -204,16 +220,21 @@ class ForeignLoad:
         return any(slot in each.slots for each in self.packed.values())
 
     def _install(self, key: str, device: Any) -> None:
-        slot, dtype = slot_of(self.model, key), self.dtype_of(key)
+        slot = slot_of(self.model, key)
         if planned := self.packed.get(key):
             layout = slot.layout
             matrix = repack(planned.format, planned.sources, layout.rows, planned.input_order, self.files)
-            install(planned.slots, layout.weight(matrix.to(torch.device(device)), dtype))
+            install(planned.slots, layout.weight(matrix.to(torch.device(device)), self.dtype_of(key)))
         else:
             values = slot.oriented(dequantize(self.sources[key], self.files)).reshape(slot.weight.shape)
-            values = values.to(device, dtype).contiguous()
-            setattr(slot.module, slot.leaf, values if slot.leaf in slot.module._buffers else nn.Parameter(values))
-            internals.mark_initialized(slot.weight)
+            self._set(key, values, device)
+
+    def _set(self, key: str, values: Tensor, device: Any) -> None:
+        """Puts floats, or the bytes that `float_load` has packed, where transformers would."""
+        slot, is_float = slot_of(self.model, key), values.is_floating_point()
+        values = values.to(device, self.dtype_of(key) if is_float else None).contiguous()
+        setattr(slot.module, slot.leaf, values if slot.leaf in slot.module._buffers else nn.Parameter(values, is_float))
+        internals.mark_initialized(slot.weight)
 
     def final_config(self) -> LowBitConfig:
         """Returns options that select just what the model holds, which `explain` and a later conversion go by."""

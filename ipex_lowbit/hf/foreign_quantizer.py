@@ -62,7 +62,7 @@ class _ForeignQuantizer(LowBitQuantizer):
         internals.initialise_within(model, dropping_writes)
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
-        skipping = internals.load_without(model, self._load.sources.keys(), self._load.taken)
+        skipping = internals.load_without(model, {*self._load.sources, *self._load.float_stacks}, self._load.taken)
         return [skipping, *super().update_weight_conversions(weight_conversions, model)]
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:

@@ -84,6 +84,12 @@ def dotted(module_name: str, leaf: str) -> str:
     return f"{module_name}.{leaf}" if module_name else leaf
 
 
+def slot_of(model: nn.Module, key: str) -> Slot:
+    """Returns the place of the tensor that has this key in the state dict."""
+    owner, _, leaf = key.rpartition(".")
+    return Slot(model.get_submodule(owner), leaf)
+
+
 def has_matrix(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear | nn.Embedding | Conv1D)
 

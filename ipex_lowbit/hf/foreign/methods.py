@@ -6,7 +6,7 @@ from typing import Any
 
 from ...errors import CheckpointError
 from ..config_file import read_json
-from ..folder import ModelFolder, find_file
+from ..folder import ModelFolder, find_file, open_folder
 from .awq import AwqReader
 from .compressed_tensors import CompressedTensorsReader
 from .fp8 import Fp8Reader
@@ -79,12 +79,12 @@ def refuse_if_all_float(folder: ModelFolder, settings: Mapping[str, Any], varian
 
 
 def _side_file(folder: ModelFolder) -> dict[str, Any] | None:
-    """Reads the file in which AutoGPTQ or AutoAWQ keeps its settings. Older releases put them nowhere else."""
+    """Reads the settings file of AutoGPTQ, AutoAWQ or ModelOpt. Their older releases put them nowhere else."""
     if path := find_file(folder.name, "quantize_config.json", folder.hub):
         return {"quant_method": "gptq"} | read_json(path)
     if (path := find_file(folder.name, "quant_config.json", folder.hub)) and "w_bit" in (found := read_json(path)):
         return {"quant_method": "awq", "bits": found["w_bit"], "group_size": found.get("q_group_size")} | found
-    return None
+    return {"quant_method": "modelopt"} if find_file(folder.name, "hf_quant_config.json", folder.hub) else None
 
 
 def quantization_settings(folder: ModelFolder, variant: str | None = None) -> dict[str, Any] | None:
@@ -96,8 +96,21 @@ def quantization_settings(folder: ModelFolder, variant: str | None = None) -> di
         return settings
     if settings is None:
         headers = folder.headers(variant)  # A float model may have kept the file of the one that it was made from.
-        return _side_file(folder) if headers is None or any(key.endswith(".qweight") for key in headers) else None
+        is_packed = headers is None or any(key.endswith((".qweight", ".weight_scale")) for key in headers)
+        return _side_file(folder) if is_packed else None
     return (_side_file(folder) or {}) | settings if _method(settings) == "gptq" else settings
+
+
+def refuse_adapter_of_quantized_base(folder: ModelFolder) -> None:
+    """transformers would open the base itself, with its tool's quantizer."""
+    path = None if folder.config_path else find_file(folder.name, "adapter_config.json", folder.hub)
+    base = path and read_json(path).get("base_model_name_or_path")
+    hub = {name: value for name, value in folder.hub.items() if name not in ("revision", "subfolder")}
+    if isinstance(base, str) and find_file(base, "config.json", hub) and quantization_settings(open_folder(base, hub)):
+        raise CheckpointError(
+            f"{folder.name} is an adapter for {base}, which another tool has quantized. Load that with "
+            "load_in_low_bit='auto', and then the adapter with the model's load_adapter, or with PEFT."
+        )
 
 
 def unusual_weights_file(folder: ModelFolder, settings: Mapping[str, Any]) -> str | None:
@@ -112,5 +125,7 @@ def unusual_weights_file(folder: ModelFolder, settings: Mapping[str, Any]) -> st
     for name in (f"{base}.safetensors", f"{base}.safetensors.index.json"):
         if find_file(folder.name, name, folder.hub):
             return name
+    if find_file(folder.name, f"{base}.bin", folder.hub):
+        raise CheckpointError(f"transformers opens no file named {base}.bin. Rename it to pytorch_model.bin.")
     files = list(directory.glob("*.safetensors")) if os.path.isdir(folder.name) else []
     return files[0].name if len(files) == 1 else None

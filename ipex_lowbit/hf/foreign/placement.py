@@ -11,14 +11,13 @@ from torch import Tensor
 
 from ... import transformers_internals as internals
 from ...errors import CheckpointError
-from ...nn.slots import Slot
+from ...nn.slots import slot_of
 from ..mapped import MappedFiles
 from .files import Entry
 from .matrix import QuantizedMatrix
 from .reader import Reader
 from .refusals import variant_refusal
-
-_ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d{1,9})\.(gate|up|down)_proj\.weight")
+from .split_experts import SplitExperts
 
 
 @dataclass(frozen=True)
@@ -39,11 +38,6 @@ class Source:
                 files.release(tensor.T if tensor.ndim == 2 and not tensor.is_contiguous() else tensor)
 
 
-def slot_of(model: Any, key: str) -> Slot:
-    owner, _, leaf = key.rpartition(".")
-    return Slot(model.get_submodule(owner), leaf)
-
-
 class Placement:
     """Maps the name of each parameter that is stored quantized to its sources: one, or one for each expert."""
 
@@ -53,22 +47,21 @@ class Placement:
         self.sources: dict[str, list[Source]] = {}
         self.unplaced: list[Entry] = []  # These belong to a part that the model lacks, such as another task's head.
         converted: dict[str, list[tuple[str, Entry]]] = defaultdict(list)
-        experts: dict[str, dict[tuple[int, str], Entry]] = defaultdict(dict)
+        experts = SplitExperts[Entry](self.names)
         for entry in sorted(entries, key=lambda each: self.names.load_order(each.name)):
             key, pattern = self.names.find(entry.name)
             if key in self.names.state and self._holds_whole(pattern, entry):
                 self._add(key, self._whole(key, entry))
             elif key in self.names.state and pattern:
                 converted[key].append((pattern, entry))
-            elif (found := _ONE_EXPERT.fullmatch(key)) and (stack := self._stack_of(found[1], found[3])):
-                experts[stack][int(found[2]), found[3]] = entry
-            else:
+            elif not experts.claim(key, entry):
                 self.unplaced.append(entry)
         for key, members in converted.items():
             for name, sources in self._converted(key, members):
                 self._add(name, sources)
-        for key, linears in experts.items():
-            self._add(key, self._stacked(key, linears))
+        for key, stack in experts.stacks().items():
+            read = [(own, [reader.read(each, *stack.shape) for each in own]) for own in stack.experts]
+            self._add(key, [Source(own, matrices, stack.rows) for own, matrices in read])
 
     def _add(self, key: str, sources: list[Source]) -> None:
         if self.sources.setdefault(key, sources) is not sources:
@@ -88,25 +81,6 @@ class Placement:
         transposed = slot_of(self.model, key).transposed
         parts = self.reader.experts(entry, self.names.state[key].shape, transposed) if experts else [entry]
         return [Source([part], [self.reader.read(part, rows, cols)]) for part in parts]
-
-    def _stack_of(self, owner: str, role: str) -> str | None:
-        leaves = {"gate": ["gate_up_proj"], "up": ["gate_up_proj", "up_proj"], "down": ["down_proj"]}[role]
-        keys = (self.names.with_model_prefix(f"{owner}.{leaf}") for leaf in leaves)
-        return next((key for key in keys if key in self.names.state and slot_of(self.model, key).is_stack), None)
-
-    def _stacked(self, key: str, linears: dict[tuple[int, str], Entry]) -> list[Source]:
-        """Tools split any stack of experts into linears of these names, whatever the float checkpoint has."""
-        (count, rows, cols), slot = self._shape(key), slot_of(self.model, key)
-        roles = slot.leaf.removesuffix("_proj").split("_")
-        wanted = [(number, role) for number in range(count) for role in roles]
-        if odd := sorted(set(wanted) ^ linears.keys()):
-            name = f"{key.rpartition('.')[0]}.{odd[0][0]}.{odd[0][1]}_proj"
-            cause = "has no place in the model" if odd[0] in linears else "is missing or not quantized"
-            raise CheckpointError(f"The checkpoint's expert {name} {cause}.")
-        interleaved = len(roles) == 2 and not slot.module.is_concatenated
-        order = torch.arange(rows).view(2, -1).T.flatten() if interleaved else None
-        members = ([linears[number, role] for role in roles] for number in range(count))
-        return [Source(own, [self.reader.read(each, rows // len(own), cols) for each in own], order) for own in members]
 
     def _converted(self, key: str, members: list[tuple[str, Entry]]) -> Iterator[tuple[str, list[Source]]]:
         """Runs transformers' conversion on the numbers of the rows, which shows where it would put each row."""

@@ -74,7 +74,12 @@ def load_float(source: GgufModel, auto_class: Any, args: tuple[Any, ...], argume
     return source.load_float(auto_class, dtype, *args, **arguments)
 
 
-def load_packed(source: GgufModel, options: dict[str, Any], arguments: dict[str, Any]) -> Any:
+def load_packed(
+    source: GgufModel, auto_class: Any, options: dict[str, Any], bits: int | None, arguments: dict[str, Any]
+) -> Any:
+    """`bits` is what `load_in_4bit` or `load_in_8bit` asks for. A file of that width keeps its values."""
+    if source.code_bits == bits:
+        options = {name: value for name, value in options.items() if name != "low_bit"}
     arguments = dict(arguments)
     device = _one_device(arguments.pop("device_map", None))
     dtype = _take_common(source, arguments, default_dtype([device]))
@@ -82,7 +87,7 @@ def load_packed(source: GgufModel, options: dict[str, Any], arguments: dict[str,
     for name, value in arguments.items():
         if value is not None and value is not False:
             raise ValueError(f"The argument {name!r} is not supported for a GGUF file in low bits.")
-    model = source.load_packed(options, dtype, attention)
+    model = source.load_packed(auto_class, options, dtype, attention)
     if generation is not None:
         model.generation_config = copy.deepcopy(generation)
     return model if device.type == "cpu" else model.to(device)

@@ -11,7 +11,7 @@ import transformers
 from torch import Tensor, nn
 
 from ...errors import CheckpointError
-from ...nn.slots import Slot
+from ...nn.slots import slot_of
 from ...transformers_internals import is_experts
 from ..stored import refuse_mismatches
 from .families import Family
@@ -62,8 +62,7 @@ def _look_up(table: Table, key: str, held: dict[str, StoredTensor]) -> Stored | 
 
 
 def _wanted(model: nn.Module, key: str, value: Tensor, stored: Stored) -> _Wanted:
-    owner, _, leaf = key.rpartition(".")
-    slot = Slot(model.get_submodule(owner), leaf)
+    slot = slot_of(model, key)
     transposed, axis = slot.is_stack and slot.transposed, int(is_experts(slot.module))
     shape = tuple((value.mT if transposed else value).shape)
     sizes = stored.sizes or [shape[axis] // len(stored.names)] * len(stored.names)

@@ -1,5 +1,6 @@
 """Fills a transformers model from a GGUF file, with packed weights or with floats."""
 
+import math
 import warnings
 from collections import Counter
 from functools import partial
@@ -11,6 +12,7 @@ from torch import nn
 
 from ...errors import CheckpointError
 from ...nn.convert import install
+from ...nn.slots import slot_of
 from ...quantize.config import LowBitConfig
 from ...quantize.packing import check_kv_cache
 from ...quantize.selection import check_patterns, override, select
@@ -24,6 +26,7 @@ from .file import GgufFile
 from .keys import Keys
 from .matching import match_tensors
 from .packing import lossless_format, nearest_format, packed, type_names
+from .sources import Source
 from .tokenizer import build_tokenizer
 from .vocabulary import read_vocabulary
 
@@ -49,6 +52,20 @@ class GgufModel:
     def tokenizer(self) -> Any:
         return build_tokenizer(self.file, self.vocabulary, self.config.max_position_embeddings)
 
+    @property
+    def code_bits(self) -> int:
+        """Returns the width of most weights in the formats that keep their values, or 0 if most have no such format."""
+        counts = Counter[int]()
+        for source in self.sources.values():
+            format = lossless_format(source) if source.tensors else None
+            counts[format.code_bits if format else 0] += math.prod(source.shape)
+        return counts.most_common(1)[0][0]
+
+    def _sources_of(self, model: Any) -> list[tuple[str, Source]]:
+        """Lists the sources by the keys of a causal language model, or of its base model alone."""
+        prefix = f"{model.base_model_prefix}." if model.base_model is model else ""
+        return [(key.removeprefix(prefix), source) for key, source in self.sources.items() if key.startswith(prefix)]
+
     def _set_stops(self, model: Any) -> None:
         if model.can_generate():
             stops = self.vocabulary.stops
@@ -71,24 +88,34 @@ class GgufModel:
             self._set_stops(model)
         return loaded
 
-    def load_packed(self, options: dict[str, Any], dtype: torch.dtype, attn_implementation: str | None) -> Any:
+    def load_packed(
+        self, auto_class: Any, options: dict[str, Any], dtype: torch.dtype, attn_implementation: str | None
+    ) -> Any:
         """Returns a packed model. `options["low_bit"]` sets every matrix's format; without it each keeps the file's."""
         config = LowBitConfig(**options)
         if config.static_activations:
             raise ValueError("static_activations needs calibration data, and that needs the original float model.")
         load = partial(
-            self._load_packed, keeps_formats="low_bit" not in options, attn_implementation=attn_implementation
+            self._load_packed,
+            auto_class,
+            keeps_formats="low_bit" not in options,
+            attn_implementation=attn_implementation,
         )
         if config.has_rotated_format:
             config = plan_load(partial(load, dtype=torch.float32), config, None)
         return load(config, dtype=dtype)
 
     def _load_packed(
-        self, planned: LowBitConfig, keeps_formats: bool, dtype: torch.dtype, attn_implementation: str | None
+        self,
+        auto_class: Any,
+        planned: LowBitConfig,
+        keeps_formats: bool,
+        dtype: torch.dtype,
+        attn_implementation: str | None,
     ) -> Any:
         config = planned.replace()
         with low_memory_init():
-            model = transformers.AutoModelForCausalLM.from_config(
+            model = auto_class.from_config(
                 self.config, dtype=dtype, attn_implementation=attn_implementation or self.family.attention
             )
         model.tie_weights()
@@ -96,10 +123,9 @@ class GgufModel:
         check_kv_cache(model, config)
         targets = {target.distinct[0].key(target.name): target for target in select(model, config).targets}
         rounded = Counter[str]()
-        for key, source in tqdm(list(self.sources.items()), desc="Loading weights"):
+        for key, source in tqdm(self._sources_of(model), desc="Loading weights"):
             if (target := targets.get(key)) is None:
-                owner, _, leaf = key.rpartition(".")
-                module, values = model.get_submodule(owner), source.floats(dtype)
+                (module, leaf), values = slot_of(model, key), source.floats(dtype)
                 setattr(module, leaf, values if leaf in module._buffers else nn.Parameter(values))
                 continue
             if keeps_formats and not override(config, target.slots):

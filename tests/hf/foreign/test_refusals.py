@@ -2,10 +2,13 @@
 
 import shutil
 
+import peft
 import pytest
 import tiny
 import torch
-from foreign_files import Awq, Fp8, Gptq, IntQuantized, PackQuantized, edit_config, edit_tensors, write
+import transformers
+from foreign_files import FIXTURES, Awq, Fp8, Gptq, IntQuantized, PackQuantized, edit_config, edit_tensors, write
+from safetensors.torch import load_file
 
 from ipex_lowbit import AutoModelForCausalLM, CheckpointError
 
@@ -50,6 +53,7 @@ def assert_refused(folder, cause, **options):
         ("gptq8", {"load_in_4bit": True}, "load_in_low_bit='auto'.*load_in_4bit"),
         ("gptq", {"load_in_4bit": True, "overrides": {"up_proj": "sym_int8"}}, "overrides.*up_proj"),
         ("gptq", {"load_in_4bit": True, "calibration": [torch.ones(1, 2)]}, "calibration needs the float"),
+        ("awq", {"overrides": {"lm_head": "rot4"}}, "rot4 and rot3 need the float"),
         ("asymmetric8", {}, "asymmetric weights of 8 bits"),
         ("experts-desc_act", {}, "g_idx that is not sorted.*expert"),
     ],
@@ -210,3 +214,55 @@ def test_tiny_scales_in_a_dead_row_do_no_harm(folder):
         folder, lambda tensors: tensors.update({f"{UP}.scales": with_first(1e-12)(tensors[f"{UP}.scales"].float())})
     )
     AutoModelForCausalLM.from_pretrained(folder, load_in_4bit=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "change", "cause"),
+    [
+        ("auto_round-gpt_oss", "mlp.experts.1.up_proj.bias", None, r"1\.up_proj\.bias is missing"),
+        ("auto_round-gpt_oss", "mlp.experts.1.up_proj.bias", lambda x: x[1:], r"shape \(31,\).*shape \(32,\)"),
+        ("auto_round-gpt_oss", "mlp.experts.down_proj_bias", lambda x: torch.zeros(3, 64), "down_proj_bias twice"),
+        ("llmcompressor-float_experts", "experts.2.down_proj.weight", None, r"2\.down_proj is missing"),
+        ("llmcompressor-float_experts", "experts.2.down_proj.weight", torch.Tensor.int, "int32 .* no scales"),
+        ("llmcompressor-float_experts", "experts.2.down_proj.weight", lambda x: x / 0, "damaged.*NaN"),
+    ],
+)
+def test_damaged_floats_of_single_experts(tmp_path, name, key, change, cause):
+    folder, key = shutil.copytree(FIXTURES / name, tmp_path / name), f"model.layers.0.{key}"
+    edit_tensors(folder, lambda held: held.update({key: change(held.get(key))}) if change else held.pop(key))
+    assert_refused(folder, cause)
+
+
+def test_experts_that_have_no_packed_form(tmp_path):
+    config = transformers.Llama4TextConfig(**tiny.TEXT, head_dim=16, num_local_experts=2, intermediate_size_mlp=32)
+    write(folder := tmp_path / "llama4", transformers.Llama4ForCausalLM(config), Gptq())
+    expert = {f"model.layers.0.feed_forward.experts.0.up_proj.{k}": v for k, v in Gptq()((100, 72))[0].items()}
+    edit_tensors(folder, lambda tensors: tensors.update(expert))
+    assert_refused(folder, "each expert of a Llama4TextExperts")
+
+
+@pytest.mark.parametrize("kind", ["fp8"])
+def test_modelopt_keeps_its_settings_apart(folder):
+    edit_config(folder, lambda config: config.pop("quantization_config"))
+    edit_tensors(folder, lambda tensors: tensors.update({f"{UP}.weight_scale": torch.ones(())}))
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    assert_refused(folder, "quantized with modelopt")
+
+
+@pytest.mark.parametrize("kind", ["gptq"])
+def test_a_pickle_under_autogptqs_name(folder):
+    torch.save(load_file(folder / "model.safetensors"), folder / "gptq_model-4bit-32g.bin")
+    (folder / "model.safetensors").unlink()
+    assert_refused(folder, "Rename it to pytorch_model.bin")
+
+
+@pytest.mark.parametrize("kind", ["gptq"])
+def test_an_adapter_of_a_quantized_base_names_the_way(folder, tmp_path):
+    lora = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(folder, load_in_4bit=True), lora).eval()
+    adapted.save_pretrained(tmp_path / "adapter")
+    assert_refused(tmp_path / "adapter", "is an adapter for .* load_adapter")
+    model = AutoModelForCausalLM.from_pretrained(folder, load_in_low_bit="auto")
+    model.load_adapter(tmp_path / "adapter")
+    with torch.no_grad():
+        assert torch.equal(tiny.result(model, tiny.text()), tiny.result(adapted, tiny.text()))

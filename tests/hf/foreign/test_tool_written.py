@@ -6,7 +6,7 @@ import torch
 from foreign_files import FIXTURES
 from safetensors.torch import load_file
 
-from ipex_lowbit import AutoModelForCausalLM, dequantize, explain
+from ipex_lowbit import AutoModelForCausalLM, CheckpointError, dequantize, explain
 
 # Logits differ only where a minimum or a scale is rounded to fp16, or where the tool dequantizes in 16 bits.
 EXACT, FP16 = 1e-5, 2e-3
@@ -18,6 +18,7 @@ FOLDERS = {
     "auto_round-3bit": ("sym_int4", EXACT),
     "auto_round-mixtral": ("sym_int4", EXACT),
     "auto_round-qwen3_moe": ("asym_int4", FP16),
+    "auto_round-gpt_oss": ("sym_int4", EXACT),
     "auto_round-fp8": ("fp8_e4m3", FP16),
     "gptqmodel-desc_act": ("asym_int4", FP16),
     "gptqmodel-v2": ("asym_int4", FP16),
@@ -25,6 +26,7 @@ FOLDERS = {
     "autoawq": ("asym_int4", FP16),
     "llmcompressor-w4a16": ("asym_int4", FP16),
     "llmcompressor-actorder": ("sym_int4", FP16),
+    "llmcompressor-float_experts": ("sym_int4", FP16),
     "llmcompressor-w8a8": ("w8a8", EXACT),
     "llmcompressor-w8a8_static": ("w8a8", EXACT),
     "llmcompressor-fp8_tensor": ("fp8_e4m3", EXACT),
@@ -57,3 +59,21 @@ def test_static_steps_are_the_tools():
     assert len(steps) == 7
     for key, step in steps.items():
         assert torch.equal(model.get_submodule(key.rpartition(".")[0]).static_scale, step.float())
+
+
+def test_experts_that_the_tool_left_alone_keep_their_values(tmp_path):
+    folder, name = FIXTURES / "llmcompressor-float_experts", "model.layers.0.experts.down_proj"
+    held = load_file(folder / "model.safetensors")
+    expected = torch.stack([held[f"model.layers.0.experts.{number}.down_proj.weight"] for number in range(3)])
+    for options, format in (({}, "bf16"), ({"modules_to_not_convert": ["experts"]}, None)):
+        AutoModelForCausalLM.from_pretrained(folder, load_in_4bit=True, **options).save_low_bit(tmp_path)
+        model = AutoModelForCausalLM.from_pretrained(tmp_path, load_in_4bit=True)
+        assert explain(model).formats.get(name) == format
+        assert torch.equal(dequantize(model).get_parameter(name), expected.float())
+
+
+def test_load_in_4bit_opens_what_it_made(tmp_path):
+    AutoModelForCausalLM.from_pretrained(FIXTURES / "autoawq", load_in_4bit=True).save_low_bit(tmp_path)
+    assert AutoModelForCausalLM.from_pretrained(tmp_path, load_in_4bit=True).low_bit_config.low_bit == "asym_int4"
+    with pytest.raises(CheckpointError, match="conflicts"):
+        AutoModelForCausalLM.from_pretrained(tmp_path, load_in_8bit=True)

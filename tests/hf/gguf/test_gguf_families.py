@@ -77,7 +77,9 @@ def test_a_model_without_its_head(name):
 def test_one_source_loads_twice(name):
     source = GgufModel(open_gguf(str(CONVERTED / f"{name}.gguf")))
     for _ in range(2):
-        assert_original(dequantize(source.load_packed({}, torch.float32, None)), name)
+        assert_original(
+            dequantize(source.load_packed(transformers.AutoModelForCausalLM, {}, torch.float32, None)), name
+        )
 
 
 @pytest.mark.parametrize("low_bit", [None, "nf4"])

@@ -5,9 +5,16 @@ import numpy as np
 import pytest
 import torch
 from gguf_files import CONVERTED, changed, stored_tensors
-from tiny import assert_fused, error, result
+from tiny import assert_fused, assert_same_state, error, result, snapshot
 
-from ipex_lowbit import AutoModelForCausalLM, dequantize, explain
+from ipex_lowbit import (
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    CheckpointError,
+    dequantize,
+    explain,
+)
 from ipex_lowbit.nn.slots import packed_weights
 
 GIVEN = {"input_ids": torch.arange(4, 28)[None]}
@@ -82,3 +89,23 @@ def test_experts_of_two_types_are_rounded_with_a_notice(tmp_path):
     path = changed(tmp_path, "k-quants", tensors={"blk.0.ffn_up_exps.weight": blocks("Q3_K", 2, 256, 256)})
     with pytest.warns(UserWarning, match="1 from Q4_K and Q3_K to sym_int8"):
         opened(path, bound=1.1 / 254)  # This is half a step, and the rounding of its scale.
+
+
+def test_load_in_4bit_keeps_a_file_of_that_width(tmp_path):
+    path = changed(tmp_path, "k-quants", tensors={"blk.0.ffn_down_exps.weight": blocks("Q4_K", 2, 256, 256)})
+    kept = snapshot(AutoModelForCausalLM.from_gguf(path)[0])
+    assert_same_state(AutoModelForCausalLM.from_gguf(path, load_in_4bit=True)[0], kept)
+    assert_same_state(AutoModelForCausalLM.from_pretrained(path, load_in_4bit=True), kept)
+    for options, format in (({"load_in_8bit": True}, "sym_int8"), ({"load_in_low_bit": "sym_int4"}, "sym_int4")):
+        with pytest.warns(UserWarning, match=f"Q4_K to {format}"):
+            AutoModelForCausalLM.from_gguf(path, **options)
+
+
+def test_auto_for_other_classes():
+    path = CONVERTED / "k-quants.gguf"
+    base, whole = (each.from_pretrained(path, load_in_low_bit="auto") for each in (AutoModel, AutoModelForCausalLM))
+    assert_same_state(base, snapshot(whole.model))
+    assert torch.equal(result(base, GIVEN), result(whole.model, GIVEN))
+    assert_fused(base)
+    with pytest.raises(CheckpointError, match="Name a format for AutoModelForSequenceClassification"):
+        AutoModelForSequenceClassification.from_pretrained(path, load_in_low_bit="auto")
