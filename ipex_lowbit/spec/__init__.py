@@ -1,5 +1,6 @@
 """What a layer is made of. Architectures fill this in, and back ends run it."""
 
+from .collectives import Ranks, SplitNorms
 from .feed_forward import MLP, ClampedSwiGLU, Experts, Router
 from .layer import Block, Branch, Layer, Sublayer
 from .mixers import Attention, GatedDeltaNet, Recurrent, ShortConv
@@ -18,9 +19,11 @@ __all__ = [
     "GatedDeltaNet",
     "Layer",
     "Norm",
+    "Ranks",
     "Recurrent",
     "Router",
     "ShortConv",
+    "SplitNorms",
     "Stack",
     "Sublayer",
 ]

@@ -61,6 +61,12 @@ def _check_attention(op: Attention, width: int) -> None:
     _check_norm(op.v_norm, dim)
     _check_norm(op.q_norm, heads * dim if spans_heads else dim)
     _check_norm(op.k_norm, kv_heads * dim if spans_heads else dim)
+    _require(op.split_norms is None or can_split_norms(op), "its norms of Q and K cannot span several ranks")
+
+
+def can_split_norms(op: Attention) -> bool:
+    is_plain = op.qk_norm_scope == "width" and len(op.qkv) != 2 and not op.is_cross and not op.borrowed_heads
+    return is_plain and all(norm is not None and norm.kind == "rms" for norm in (op.q_norm, op.k_norm))
 
 
 def _check_mlp(op: MLP, width: int) -> None:

@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from torch import Tensor, nn
 
+from .collectives import Ranks
 from .feed_forward import MLP, Experts
 from .mixers import Attention, Recurrent
 from .norm import Norm
@@ -33,6 +34,7 @@ class Sublayer(Generic[Op]):
     # Its output goes no further than post_norm. The next sublayer adds it to its own, and applies `joint_norm` to both.
     joins_next: bool = False
     joint_norm: Norm | None = None
+    summed_over: Ranks | None = None  # The op is one rank's shard. The shards' outputs are summed before post_norm.
 
 
 Branch = Sublayer  # The name that goes with `Block`.

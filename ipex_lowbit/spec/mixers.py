@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
+from .collectives import SplitNorms
 from .norm import Norm
 from .projections import features
 
@@ -39,6 +40,7 @@ class Attention:
     sinks: Tensor | None = None  # For each head, the score of one more key whose value is zero.
     shared_as: str | None = None  # The name under which it lends its keys and values to later layers, or borrows them.
     borrowed_heads: int = 0  # If it borrows, `qkv` has only Q, and this is the number of KV heads.
+    split_norms: SplitNorms | None = None  # q_norm and k_norm also span the heads that other ranks hold.
 
     @property
     def width(self) -> int:

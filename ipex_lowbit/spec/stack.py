@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .collectives import Ranks
 from .feed_forward import MLP, Experts
 from .layer import Layer
 from .mixers import Attention, Recurrent
@@ -34,6 +35,17 @@ class Stack:
     @cached_property
     def ops(self) -> list[Any]:
         return [op for layer in self.layers for op in layer.ops]
+
+    @cached_property
+    def ranks(self) -> Ranks | None:
+        """The ranks that hold the other shards, if any sublayer is one."""
+        sublayers = (each for layer in self.layers for each in layer.sublayers)
+        return next((each.summed_over for each in sublayers if each.summed_over is not None), None)
+
+    @property
+    def has_collectives(self) -> bool:
+        """Whether a step waits for other ranks. An attention with `split_norms` is always a shard."""
+        return self.ranks is not None
 
     @property
     def device(self) -> torch.device:

@@ -1,6 +1,7 @@
 """A stack in plain PyTorch. A device's back end overrides the methods for which it has something faster."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -82,6 +83,23 @@ class TorchRunner:
     def rotate(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         return extension.rotate(q, k, cos, sin)
 
+    def sum_over_ranks(self, sublayer: Sublayer[Any], output: Tensor) -> Tensor:
+        """Takes the output of a sublayer's op, and adds those of the other ranks' shards if it is one."""
+        if sublayer.summed_over is None:
+            return output
+        sublayer.summed_over.sum(total := output.float().contiguous())
+        return total.to(output.dtype)
+
+    def normalize_across_ranks(self, op: Attention, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        """Applies the `split_norms` to this rank's [..., heads, head_dim] of Q and K, with one collective for both."""
+        assert op.split_norms is not None and op.q_norm is not None and op.k_norm is not None
+        ranks, q_width, k_width = op.split_norms
+        ranks.sum(squares := torch.stack([each.float().square().sum((-2, -1)) for each in (q, k)], -1))
+        return (
+            _rms_normalized(op.q_norm, q, squares[..., :1] / q_width),
+            _rms_normalized(op.k_norm, k, squares[..., 1:] / k_width),
+        )
+
     def _adapted(self, projections: Sequence[nn.Module], x: Tensor) -> Tensor:
         """`project`, with what the projections' adapters add."""
         y, end = self.project([base_of(each) for each in projections], x), 0
@@ -109,7 +127,8 @@ class TorchRunner:
             op_input, joining = x, None
             for sublayer in layer.sublayers:
                 op_input = op_input if sublayer.shares_input else x
-                update = self._normalized(sublayer.post_norm, self._run_op(sublayer, op_input, step, number))
+                update = self.sum_over_ranks(sublayer, self._run_op(sublayer, op_input, step, number))
+                update = self._normalized(sublayer.post_norm, update)
                 update = self._normalized(sublayer.joint_norm, update if joining is None else update + joining)
                 joining = update if sublayer.joins_next else None
                 x = x if sublayer.joins_next else self._add(x, sublayer, update, step)
@@ -204,7 +223,8 @@ class TorchRunner:
             return [normed(op.q_norm, q), q[:, :0], q[:, :0], *gates]
         kv = heads(op.qkv[1:], source[None].to(x.dtype)) if op.is_cross and source is not None else own[:, :, q_heads:]
         k, v = kv[:, :, : op.kv_heads], kv[:, :, -op.kv_heads :]
-        return [normed(op.q_norm, q), normed(op.k_norm, k), self._normalized(op.v_norm, v), *gates]
+        q, k = self.normalize_across_ranks(op, q, k) if op.split_norms else (normed(op.q_norm, q), normed(op.k_norm, k))
+        return [q, k, self._normalized(op.v_norm, v), *gates]
 
     def _attention(self, op: Attention, x: Tensor, step: Step, rotary_kind: int) -> Tensor:
         (q, k, v, *gates), index = self._queries_keys_values(op, x, step.source), self.stack.state_numbers[op]
@@ -261,7 +281,14 @@ class TorchRunner:
             for each in linears
         )
         normed = x if sublayer.pre_norm is None else normalize(sublayer.pre_norm, x)
-        return self._queries_keys_values(sublayer.op, normed, source[0])[1].square().mean((0, 1)).sqrt()
+        alone = replace(sublayer.op, split_norms=None)  # The other ranks may not be asking now.
+        return self._queries_keys_values(alone, normed, source[0])[1].square().mean((0, 1)).sqrt()
+
+
+def _rms_normalized(norm: Norm, heads: Tensor, mean_squares: Tensor) -> Tensor:
+    x = heads.flatten(-2).float() * (mean_squares + norm.eps).rsqrt()
+    x = x if norm.weight is None else x * (norm.weight.float() + norm.offset)
+    return (x if norm.bias is None else x + norm.bias).to(heads.dtype).view(heads.shape)
 
 
 def _is_bare(segment: Segment) -> bool:
