@@ -14,7 +14,7 @@ namespace lb {
 using i64 = std::int64_t;
 using u8 = std::uint8_t;
 
-constexpr i64 kAbiVersion = 6;
+constexpr i64 kAbiVersion = 7;
 constexpr i64 kMaxHeadDim = 512, kMaxOutliers = 32, kTwisterWords = 624;
 constexpr i64 kMaxAdapters = 64, kMaxExperts = 4096, kMaxTaps = 16;
 constexpr i64 kFeedbackRank = 32;
@@ -129,6 +129,8 @@ struct Attention {
   Linear qkv[3], out;
   Norm q_norm, k_norm, v_norm;
   i64 qk_norm_spans_heads;
+  // If not 0, the RMS norms of Q and K span this many channels, of which other ranks hold the rest.
+  i64 q_norm_width, k_norm_width;
   i64 gated;    // Each head of Q is followed by as many numbers, whose sigmoids multiply the head's output.
   Array sinks;  // For each head, the score of one more key whose value is zero.
 };
@@ -202,6 +204,7 @@ struct Sublayer {
   i64 joins_next;
   Norm joint_norm;
   i64 ends_layer;  // The result is rounded to the step's dtype, as a layer's output is.
+  i64 is_shard;    // The op's output is summed over ranks before post_norm.
 };
 
 // Sublayers in order. A whole language model also has an embedding before them and a head after them.
@@ -289,6 +292,10 @@ struct Step {
   i64 logit_count;
   float* logits;
   i64* best;  // If given, it gets the place of each row's first largest logit, or -1 if the row has a NaN.
+  // A stack with shards needs room for [tokens][width] floats, and at least two for each token. At each pause
+  // the caller replaces the first `*partial_count` of them, which may be none, by their sums over all ranks.
+  float* partials;
+  i64* partial_count;
 };
 
 // One token for each row of scores, as torch.multinomial would draw it from the same generator.
@@ -329,8 +336,9 @@ LB_EXPORT const lb::LayoutEntry* lb_layout();
 // One bit per Level that both this build and this CPU have. The calls below take one of them, and
 // return a Status.
 LB_EXPORT lb::i64 lb_levels();
-// A long step pauses now and then, so that Python can take a signal. The same thread then passes the positive
-// result as `resume`, with the same other arguments and no other step, linear or draw call in between.
+// A step pauses for each sum over ranks, and a long one now and then, so that Python can take a signal. The
+// same thread then passes the positive result as `resume`, with the same other arguments and no other step,
+// linear or draw call in between.
 LB_EXPORT lb::i64 lb_step(lb::i64 level, lb::i64 threads, const lb::Stack*, const lb::Step*, lb::i64 resume);
 LB_EXPORT lb::i64 lb_linear(lb::i64 level, lb::i64 threads, const lb::Linear*, void* input, void* output,
                             lb::DType dtype, lb::i64 tokens);

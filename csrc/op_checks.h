@@ -59,6 +59,11 @@ class OpChecks : public Checks {
     require(within(op.window, 0, kMaxSize) && op.rotary >= 0 && op.state >= 0, kBadSize);
     if (!require(within(op.head_dim, 1, kMaxHeadDim), kBadSize)) return;
     const i64 q_width = op.heads * op.head_dim, kv_width = op.kv_heads * op.head_dim;
+    if (op.q_norm_width || op.k_norm_width) {
+      require(is_size(op.q_norm_width) && is_size(op.k_norm_width), kBadSize);
+      require(op.qk_norm_spans_heads && !op.cross && !op.borrows && op.qkv_count != 2, kBadFlag);
+      require(op.q_norm.kind == kRmsNorm && op.k_norm.kind == kRmsNorm, kBadNorm);
+    }
     const bool is_packed = op.qkv_count == 1 && !op.borrows;
     check_linear(op.qkv[0], (1 + op.gated) * q_width + (is_packed ? 2 * kv_width : 0), width);
     for (i64 i = 1; i < op.qkv_count; ++i)

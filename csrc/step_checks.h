@@ -42,6 +42,7 @@ class StepChecks : public OpChecks {
     check_flag(sublayer.scale_is_gate);
     check_flag(sublayer.shares_input);
     check_flag(sublayer.ends_layer);
+    check_flag(sublayer.is_shard);
     check_floats(sublayer.scale, sublayer.scale_is_gate);
     check_floats(sublayer.sum_scale, false);
     check_op(sublayer, width);
@@ -102,8 +103,10 @@ class StepChecks : public OpChecks {
     bool has_cross = false;
     for (i64 i = 0; !status_ && i < stack.sublayer_count; ++i) {
       const Sublayer& sublayer = stack.sublayers[i];
+      require(!sublayer.is_shard || (step.partials && step.partial_count), kNullPointer);
       if (sublayer.op == kAttention) {
         const Attention& op = *sublayer.attention;
+        require(sublayer.is_shard || !op.q_norm_width, kBadFlag);
         has_cross |= bool(op.cross);
         require(fits(tokens + sources, op.heads, op.head_dim), kBadSize);
         require(!op.cross || fits(sources, op.qkv[1].cols), kBadSize);

@@ -2,7 +2,8 @@
 //
 // The work is a list of units: chunks of cross attention's source, chunks of tokens on their way to
 // attention, slices of attention, and chunks on their way out. The matmuls take tokens whatever their
-// sequence. Only the queries and attention's output exist for all tokens at once.
+// sequence. Only the queries and attention's output exist for all tokens at once. But if the norms of Q and K
+// span ranks, all projections wait for one sum of their squares, and one more unit takes them on from there.
 #pragma once
 
 #include "attention_few.h"
@@ -50,7 +51,10 @@ class AttentionSublayer {
     return lb::first_reads(team, op.qkv, op.cross ? 1 : op.qkv_count);
   }
 
-  i64 units() const { return source_chunks() + 2 * frame_.chunks() + slices(); }
+  i64 units() const { return source_chunks() + 2 * frame_.chunks() + norms_span_ranks() + slices(); }
+  RankSum rank_sum() const {
+    return norms_span_ranks() ? RankSum{frame_.chunks(), 2 * total_.token} : RankSum{};
+  }
   double multiplies() const {
     const double weights = 2. * double(q_width_ + kv_width_) * double(op_.out.rows);
     return weights * double(total_.token + total_.source) + attention_multiplies_;
@@ -60,7 +64,8 @@ class AttentionSublayer {
     if (unit < source_chunks()) return enter_source(team, unit * source_chunk_);
     unit -= source_chunks();
     if (unit < frame_.chunks()) return enter(team, unit * frame_.chunk);
-    unit -= frame_.chunks();
+    unit -= frame_.chunks() + norms_span_ranks();
+    if (unit < 0) return team.each(total_.token, [&](i64 token) { normalize_and_place(token); });
     if (unit >= slices()) return leave(team, (unit - slices()) * frame_.chunk);
     team.each(lesser(slice_, total_.task - unit * slice_), [&](i64 task) { attend(unit * slice_ + task); });
   }
@@ -77,13 +82,14 @@ class AttentionSublayer {
     out_readers_.allocate(arena, frame_.chunk);
     const i64 source_width = op_.cross ? op_.qkv[1].cols : 0;
     multiplier_ = Multiplier(arena, longest, greater(greater(op_.out.rows, q_width_), source_width));
-    qkv_ = arena.take<float>(longest * qkv_stride_);
+    qkv_ = arena.take<float>((norms_span_ranks() ? total_.token : longest) * qkv_stride_);
     scratch_ = arena.take<float>(total_.scratch);
     output_ = arena.take<float>(tile_floats ? total_.token * q_width_ : 0);
     gates_ = arena.take<float>(op_.gated ? total_.token * q_width_ : 0);
     own_ = arena.take_own<float>(greater(tile_floats, q_width_));
   }
 
+  bool norms_span_ranks() const { return op_.q_norm_width; }
   i64 source_chunks() const { return total_.source ? ceil_div(total_.source, source_chunk_) : 0; }
   i64 slices() const { return ceil_div(total_.task, slice_); }
   static bool is_few(const AttentionView& view) { return view.sequence.tokens <= kFewTokens; }
@@ -148,7 +154,8 @@ class AttentionSublayer {
     if (count == 1) team.upcoming = lb::first_reads(team, &op_.out, 1);
     multiplier_.project_to(
         team, qkv_readers_, count, [&](i64 t) { qkv_readers_.put(t, frame_.normed(first + t)); },
-        floats(qkv_), qkv_stride_);
+        floats(qkv_ + (norms_span_ranks() ? first * qkv_stride_ : 0)), qkv_stride_);
+    if (norms_span_ranks()) return team.each(count, [&](i64 t) { leave_squares(first + t); });
     if (places_in_task_) return;
     team.each(count, [&](i64 t) {
       const auto [view, start] = find(&SequenceStart::token, first + t);
@@ -156,7 +163,23 @@ class AttentionSublayer {
     });
   }
 
+  void leave_squares(i64 token) const {
+    const float* qkv = qkv_ + token * qkv_stride_;
+    step_.partials[2 * token] = sum_of_squares(qkv, q_width_, zeros());
+    step_.partials[2 * token + 1] = sum_of_squares(qkv + q_width_, kv_width_, zeros());
+  }
+
+  void normalize_and_place(i64 token) const {
+    float* qkv = qkv_ + token * qkv_stride_;
+    const float* squares = step_.partials + 2 * token;
+    normalize_by(qkv, q_width_, op_.q_norm, zeros(), squares[0] / float(op_.q_norm_width));
+    normalize_by(qkv + q_width_, kv_width_, op_.k_norm, zeros(), squares[1] / float(op_.k_norm_width));
+    const auto [view, start] = find(&SequenceStart::token, token);
+    place(view, start, token - start.token, qkv, 0, op_.kv_heads);
+  }
+
   void normalize_heads(float* heads, i64 count, i64 stride, const Norm& norm) const {
+    if (norms_span_ranks()) return;
     if (op_.qk_norm_spans_heads) return normalize(heads, count * op_.head_dim, norm);
     for (i64 head = 0; head < count; ++head) normalize(heads + head * stride, op_.head_dim, norm);
   }

@@ -64,21 +64,20 @@ LB_INLINE F rounded_to(DType dtype, F values) {
 
 inline float scalar(Array array, i64 index) { return sum_of(load(array, index, index + 1)); }
 
-// Normalizes exactly `count` numbers in place, unless the norm is absent.
-inline void normalize(float* row, i64 count, const Norm& norm) {
-  if (norm.kind == kNoNorm) return;
+LB_INLINE float sum_of_squares(const float* row, i64 count, F mean) {
   const Array in = floats(row);
-  F mean = zeros(), squares = zeros();
-  if (norm.kind == kLayerNorm) {
-    for (i64 i = 0; i < count; i += kLanes) mean = mean + load(in, i, count);
-    mean = splat(sum_of(mean) / float(count));
-  }
+  F squares = zeros();
   for (i64 i = 0; i < count; i += kLanes) {
     F centred = load(in, i, count) - mean;
     if (i + kLanes > count) centred = first_lanes(centred, count - i, zeros());
     squares = fma(centred, centred, squares);
   }
-  const float gain = 1 / std::sqrt(sum_of(squares) / float(count) + float(norm.eps));
+  return sum_of(squares);
+}
+
+LB_INLINE void normalize_by(float* row, i64 count, const Norm& norm, F mean, float variance) {
+  const Array in = floats(row);
+  const float gain = 1 / std::sqrt(variance + float(norm.eps));
   const float offset = float(norm.offset);
   const Array weight = norm.weight, bias = norm.bias;
   for (i64 i = 0; i < count; i += kLanes) {
@@ -87,6 +86,17 @@ inline void normalize(float* row, i64 count, const Norm& norm) {
     if (bias.data) value = value + load(bias, i, count);
     store(in, i, count, value);
   }
+}
+
+// Normalizes exactly `count` numbers in place, unless the norm is absent.
+inline void normalize(float* row, i64 count, const Norm& norm) {
+  if (norm.kind == kNoNorm) return;
+  F mean = zeros();
+  if (norm.kind == kLayerNorm) {
+    for (i64 i = 0; i < count; i += kLanes) mean = mean + load(floats(row), i, count);
+    mean = splat(sum_of(mean) / float(count));
+  }
+  normalize_by(row, count, norm, mean, sum_of_squares(row, count, mean) / float(count));
 }
 
 // RoPE at one position, with its angles laid out one for each channel.

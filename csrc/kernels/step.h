@@ -1,7 +1,8 @@
 // One step: the new tokens of a ragged batch go through a stack.
 //
-// A step is a list of parts: the embedding, each sublayer, and the head. A part has `units` to `run` in
-// order, and says how many `multiplies` they take. The parts take turns in the same scratch memory.
+// A step is a list of parts: the embedding, each sublayer, the sum after each that is a shard, and the head.
+// A part has `units` to `run` in order, and says how many `multiplies` they take. The parts take turns in the
+// same scratch memory.
 #pragma once
 
 #include "attention.h"
@@ -13,6 +14,13 @@
 
 namespace lb {
 namespace {
+
+template <class Part>
+RankSum rank_sum_of(const Part&) {
+  return {};
+}
+inline RankSum rank_sum_of(const AttentionSublayer& part) { return part.rank_sum(); }
+inline RankSum rank_sum_of(const SummedShard& part) { return part.rank_sum(); }
 
 // One thread's way through the parts of a step.
 class Parts {
@@ -27,6 +35,7 @@ class Parts {
       has_long_layer |= !stack.sublayers[i - 1].ends_layer && !stack.sublayers[i].ends_layer;
       has_join |= bool(stack.sublayers[i - 1].joins_next);
     }
+    rows_.partials = step.partials;
     rows_.joined = arena_.take<float>(has_join ? numbers : 0);
     within_layer_[0] = floats(arena_.take<float>(numbers));
     within_layer_[1] = floats(arena_.take<float>(has_long_layer ? numbers : 0));
@@ -36,7 +45,7 @@ class Parts {
   }
 
   bool done() const { return part_ > stack_.sublayer_count + 1; }
-  i64 number() const { return part_; }
+  i64 number() const { return number_; }
 
   // Calls body(part) on the current part, and returns the scratch bytes that it needs.
   template <class Body>
@@ -53,6 +62,11 @@ class Parts {
         if (team && tokens_ == 1) made.next_reads = next_reads(*team);
         return made;
       };
+      if (is_summing_) {
+        const bool takes_row_scale = sublayer.op == kMlp || sublayer.op == kExperts;
+        body(SummedShard(frame(takes_row_scale ? step_.mlp_row_scale : Array{}), arena, stack_.width));
+        return arena.used();
+      }
       switch (sublayer.op) {
         case kAttention:
           body(AttentionSublayer(*sublayer.attention, frame({}), arena, step_, starts_));
@@ -75,7 +89,10 @@ class Parts {
   }
 
   void advance() {
-    if (++part_ > stack_.sublayer_count) return;
+    ++number_;
+    const bool is_sublayer = part_ > 0 && part_ <= stack_.sublayer_count;
+    is_summing_ = !is_summing_ && is_sublayer && stack_.sublayers[part_ - 1].is_shard;
+    if (is_summing_ || ++part_ > stack_.sublayer_count) return;
     const Sublayer& sublayer = stack_.sublayers[part_ - 1];
     rows_.is_joined = part_ > 1 && stack_.sublayers[part_ - 2].joins_next;
     rows_.residual = rows_.target;
@@ -86,8 +103,8 @@ class Parts {
         sublayer.ends_layer ? output_ : within_layer_[rows_.op_input.data == within_layer_[0].data];
   }
 
-  void advance_to(i64 part) {
-    while (part_ < part) advance();
+  void advance_to(i64 number) {
+    while (number_ < number) advance();
   }
 
  private:
@@ -117,7 +134,9 @@ class Parts {
   const Stack& stack_;
   const Step& step_;
   Arena arena_;
-  i64 tokens_ = 0, part_ = 0;
+  i64 tokens_ = 0, number_ = 0;
+  i64 part_ = 0;  // It does not count the sums after shards.
+  bool is_summing_ = false;
   Array output_, within_layer_[2];  // The second is only for a layer of more than two sublayers.
   HiddenRows rows_{};
   SequenceStart* starts_;
@@ -128,9 +147,14 @@ inline i64 run_step(const Stack& stack, const Step& step, i64 resume, int thread
   constexpr i64 kUnitsPerPart = i64(1) << 46;  // `resume` is a part and a unit in one number.
   const i64 parts = stack.sublayer_count + 2;
 
+  bool has_shards = false;
+  for (i64 i = 0; i < stack.sublayer_count; ++i) has_shards |= bool(stack.sublayers[i].is_shard);
+  if (has_shards) *step.partial_count = 0;
+
+  // A step that resumes has its scratch memory already.
   i64 bytes = 0;
   double multiplies = 0;
-  for (Parts each(stack, step, Arena(0, threads)); !each.done(); each.advance())
+  for (Parts each(stack, step, Arena(0, threads)); !resume && !each.done(); each.advance())
     bytes = greater(bytes, each.visit([&](const auto& part) { multiplies += part.multiplies(); }));
   const i64 scratch = Scratch::reserve(bytes);
   if (!scratch) return kOutOfMemory;
@@ -149,7 +173,7 @@ inline i64 run_step(const Stack& stack, const Step& step, i64 resume, int thread
     });
   };
 
-  if (multiplies <= kMultipliesAtOnce * threads) {
+  if (!resume && !has_shards && multiplies <= kMultipliesAtOnce * threads) {
     run(0, parts, 0, kUnitsPerPart);
   } else {
     const double start = seconds_now();
@@ -157,14 +181,22 @@ inline i64 run_step(const Stack& stack, const Step& step, i64 resume, int thread
     each.advance_to(resume / kUnitsPerPart);
     for (i64 unit = resume % kUnitsPerPart; !each.done(); each.advance(), unit = 0) {
       i64 units = 0, at_once = 1;
+      RankSum sum;
       each.visit([&](const auto& part) {
         units = part.units();
+        sum = rank_sum_of(part);
         if (part.multiplies() <= kMultipliesAtOnce * threads) at_once = units;
       });
-      for (; unit < units; unit += at_once) {
-        if (seconds_now() - start > kSecondsBetweenPauses && (each.number() || unit))
-          return each.number() * kUnitsPerPart + unit;
-        run(each.number(), each.number() + 1, unit, unit + at_once);
+      while (unit < units) {
+        const i64 here = each.number() * kUnitsPerPart + unit;
+        if (here != resume && unit == sum.unit) {
+          *step.partial_count = sum.count;
+          return here;
+        }
+        if (here != resume && seconds_now() - start > kSecondsBetweenPauses) return here;
+        const i64 end = lesser(unit + at_once, unit < sum.unit ? sum.unit : units);
+        run(each.number(), each.number() + 1, unit, end);
+        unit = end;
       }
     }
   }

@@ -11,8 +11,14 @@ namespace {
 // Where a sublayer finds and leaves its rows. `target` may be the same memory as either of the others.
 struct HiddenRows {
   Array op_input, residual, target;
-  float* joined;   // The output of a sublayer that joins the next one.
-  bool is_joined;  // The sublayer before this one has left its output there.
+  float* joined;    // The output of a sublayer that joins the next one.
+  bool is_joined;   // The sublayer before this one has left its output there.
+  float* partials;  // Where a shard leaves its op's output, to be summed over ranks.
+};
+
+// Before a part's unit of that number, the step pauses to have its first `count` partials summed over ranks.
+struct RankSum {
+  i64 unit = -1, count = 0;
 };
 
 // Where a sequence starts among the tokens, the tasks and the scratch floats of a step.
@@ -45,7 +51,7 @@ class SublayerFrame {
 
   void allocate(Arena& arena) {
     row_ = arena.take_own<float>(stride_);
-    updates_ = arena.take<float>(needs_whole_rows() ? chunk * stride_ : 0);
+    updates_ = arena.take<float>(needs_whole_rows() && !sublayer_.is_shard ? chunk * stride_ : 0);
   }
 
   i64 chunks() const { return ceil_div(tokens, chunk); }
@@ -64,23 +70,37 @@ class SublayerFrame {
   void project_and_add(Team& team, const Multiplier& multiplier, const Readers& readers, i64 first, i64 count,
                        Fill fill, const float* gains = nullptr) const {
     team.upcoming = next_reads;
-    const bool later = needs_whole_rows();
+    const bool is_shard = sublayer_.is_shard, later = is_shard || needs_whole_rows();
+    float* const updates = is_shard ? rows_.partials + first * width_ : updates_;
+    const i64 stride = is_shard ? width_ : stride_;
     const Array residual = advance(rows_.residual, first * width_),
                 target = advance(rows_.target, first * width_);
     auto emit = [&](i64 t, i64 column, i64 end, F update) LB_LAMBDA {
       if (gains) update = update * gains[t];
-      if (later) return store(floats(updates_ + t * stride_), column, end, update);
+      if (later) return store(floats(updates + t * stride), column, end, update);
       store(advance(target, t * width_), column, end, sum(first + t, column, update, gate_));
     };
     multiplier.project(
         team, readers, count, fill, emit,
-        later ? Destinations{{floats(updates_)}, stride_} : Destinations{{residual, target}, width_});
-    if (!later) return;
+        later ? Destinations{{floats(updates)}, stride} : Destinations{{residual, target}, width_});
+    if (is_shard || !later) return;
     team.each(count, [&](i64 t) { add_row(first + t, updates_ + t * stride_); });
   }
 
   // Takes the op's whole output for one token, in a scratch row that it overwrites.
   void add_row(i64 token, float* row) const {
+    sublayer_.is_shard ? write_row(floats(rows_.partials + token * width_), row, width_)
+                       : finish_row(token, row);
+  }
+
+  // Goes on with a shard's output for one token, once that is summed over ranks.
+  void add_summed_row(i64 token) const {
+    read_row(row_, floats(rows_.partials + token * width_), width_);
+    finish_row(token, row_);
+  }
+
+ private:
+  void finish_row(i64 token, float* row) const {
     normalize(row, width_, sublayer_.post_norm);
     const Array joined = floats(rows_.joined + token * width_);
     for (i64 i = 0; rows_.is_joined && i < width_; i += kLanes)
@@ -95,7 +115,6 @@ class SublayerFrame {
               sublayer_.sum_scale.data ? scalar(sublayer_.sum_scale, 0) : 1);
   }
 
- private:
   bool needs_whole_rows() const {
     const Sublayer& own = sublayer_;
     return own.post_norm.kind || own.sum_norm.kind || own.joint_norm.kind || own.sum_scale.data ||
@@ -114,6 +133,26 @@ class SublayerFrame {
   i64 width_, stride_;
   float gate_;
   float *row_ = nullptr, *updates_ = nullptr;
+};
+
+// The part of a step that follows a shard. It waits for the sum over ranks, and adds that to the residual.
+class SummedShard {
+ public:
+  SummedShard(SublayerFrame frame, Arena& arena, i64 width) : frame_(frame), width_(width) {
+    frame_.allocate(arena);
+  }
+
+  i64 units() const { return 1; }
+  double multiplies() const { return double(frame_.tokens * width_); }
+  RankSum rank_sum() const { return {0, frame_.tokens * width_}; }
+
+  void run(Team& team, i64) const {
+    team.each(frame_.tokens, [&](i64 t) { frame_.add_summed_row(t); });
+  }
+
+ private:
+  SublayerFrame frame_;
+  i64 width_;
 };
 
 }  // namespace

@@ -16,7 +16,7 @@ from ...state.codecs import CODECS
 from ...state.outliers import MAX_OUTLIERS
 from ...torch_internals import TWISTER_WORDS
 
-VERSION = 6
+VERSION = 7
 _STRUCTURES: list[Any] = []
 _CONSTANTS = {"kMaxHeadDim": MAX_HEAD_DIM, "kMaxOutliers": MAX_OUTLIERS, "kTwisterWords": TWISTER_WORDS}
 _CONSTANTS |= {"kMaxAdapters": MAX_ADAPTERS, "kMaxExperts": MAX_EXPERTS, "kMaxTaps": MAX_TAPS, "kFeedbackRank": RANK}
@@ -89,7 +89,8 @@ Norm = _structure("Norm", kind=_INT, weight=Array, bias=Array, eps=c_double, off
 Attention = _structure(
     "Attention", heads=_INT, kv_heads=_INT, head_dim=_INT, causal=_INT, cross=_INT, state=_INT, borrows=_INT,
     window=_INT, rotary=_INT, rope=_INT, angles=_INT, scale=c_double, softcap=c_double, qkv_count=_INT, qkv=Linear * 3,
-    out=Linear, q_norm=Norm, k_norm=Norm, v_norm=Norm, qk_norm_spans_heads=_INT, gated=_INT, sinks=Array,
+    out=Linear, q_norm=Norm, k_norm=Norm, v_norm=Norm, qk_norm_spans_heads=_INT, q_norm_width=_INT,
+    k_norm_width=_INT, gated=_INT, sinks=Array,
 )
 Mlp = _structure(
     "Mlp", gate_kind=_INT, activation=_INT, gate=Linear, up=Linear, down=Linear, limit=c_double, sharpness=c_double,
@@ -109,7 +110,7 @@ Sublayer = _structure(
     "Sublayer", op=_INT, attention=POINTER(Attention), mlp=POINTER(Mlp), experts=POINTER(Experts),
     delta_net=POINTER(DeltaNet), short_conv=POINTER(ShortConv), pre_norm=Norm, post_norm=Norm, sum_norm=Norm,
     scale=Array, sum_scale=Array, multiplier=c_double, scale_is_gate=_INT, shares_input=_INT, joins_next=_INT,
-    joint_norm=Norm, ends_layer=_INT,
+    joint_norm=Norm, ends_layer=_INT, is_shard=_INT,
 )
 Stack = _structure(
     "Stack", width=_INT, sublayer_count=_INT, sublayers=POINTER(Sublayer), embedding=POINTER(Linear),
@@ -131,7 +132,7 @@ Sequence = _structure(
 Step = _structure(
     "Step", sequences=POINTER(Sequence), sequence_count=_INT, ids=_POINTER, input=Array, output=Array, source=Array,
     mlp_row_scale=Array, layer_inputs=Array, layer_input_width=_INT, logit_tokens=_POINTER, logit_count=_INT,
-    logits=_POINTER, best=_POINTER,
+    logits=_POINTER, best=_POINTER, partials=_POINTER, partial_count=_POINTER,
 )
 Draw = _structure(
     "Draw", scores=_POINTER, rows=_INT, vocabulary=_INT, temperature=c_double, top_k=_INT, top_p=c_double,

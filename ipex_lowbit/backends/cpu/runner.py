@@ -1,4 +1,4 @@
-"""A step as one native call."""
+"""A step as one native call, which pauses wherever ranks must sum their shards' outputs."""
 
 from array import array as int_array
 from collections.abc import Sequence
@@ -48,6 +48,8 @@ class NativeRunner(TorchRunner):
     def run(self, step: header.Step, threads: int) -> int:
         status = self.core.step(threads, self.struct, step, 0)
         while status > 0:  # Python takes Ctrl-C between the parts of a long call.
+            if (ranks := self.stack.ranks) is not None and step.count_to_sum.value:
+                ranks.sum(step.to_sum[: step.count_to_sum.value])
             status = self.core.step(threads, self.struct, step, status)
         return status
 
@@ -76,6 +78,10 @@ class NativeRunner(TorchRunner):
         if step.layer_inputs is not None:
             made.layer_input_width = width = step.layer_inputs.shape[-1]
             made.layer_inputs = abi.array(floats(step.layer_inputs), owners, (tokens, width))
+        if self.stack.has_collectives:
+            made.to_sum = torch.empty(tokens * max(self.struct.width, 2), dtype=torch.float32, device="cpu")
+            made.count_to_sum = c_int64()
+            made.partials, made.partial_count = abi.address(made.to_sum), addressof(made.count_to_sum)
         if self.vocabulary:
             result = torch.empty(len(step.logit_tokens), self.vocabulary, dtype=torch.float32, device="cpu")
             owners.append(wanted := int_array("q", step.logit_tokens))

@@ -58,6 +58,8 @@ class _StackBuilder:
             k_norm=self.norm(op.k_norm, kv_heads * head_dim if spans_heads else head_dim),
             v_norm=self.norm(op.v_norm, head_dim),
             qk_norm_spans_heads=spans_heads,
+            q_norm_width=op.split_norms.q_width if op.split_norms else 0,
+            k_norm_width=op.split_norms.k_width if op.split_norms else 0,
             gated=bool(op.gated),
             sinks=self.vector(op.sinks, heads),
         )
@@ -163,6 +165,7 @@ class _StackBuilder:
             joins_next=bool(sublayer.joins_next),
             joint_norm=self.norm(sublayer.joint_norm, self.width),
             ends_layer=ends_layer,
+            is_shard=sublayer.summed_over is not None,
         )
 
 

@@ -47,6 +47,7 @@ class Case:
     joins: bool = False  # A gated MLP joins the experts, and an MLP that takes the layer's input follows.
     adapters: bool = False
     ordered: bool = False  # Each linear takes its inputs in an order of its own.
+    shards: bool = False  # Each op is a shard, and another rank holds one just like it.
 
 
 def _cache_cases(name: str) -> list[Case]:
@@ -103,4 +104,6 @@ CASES = (
     _short("rotated experts", experts="plain", experts_format="rot4"),
     _short("inputs in another order", format="fp16", heads=2, ordered=True),
     _short("a sigmoid router and joined branches", experts="sigmoid", joins=True),
+    _short("shards, and norms of Q and K across ranks", shards=True, qk_norm="width", batch=2),
+    _short("shards of experts", shards=True, experts="plain", post_norms=True),
 )

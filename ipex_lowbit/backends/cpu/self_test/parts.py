@@ -8,7 +8,19 @@ import torch
 from torch import Tensor, nn
 
 from ....formats import FORMATS, PANEL, RotatedFormat
-from ....spec import MLP, Attention, ClampedSwiGLU, Experts, GatedDeltaNet, Layer, Norm, Router, ShortConv, Sublayer
+from ....spec import (
+    MLP,
+    Attention,
+    ClampedSwiGLU,
+    Experts,
+    GatedDeltaNet,
+    Layer,
+    Norm,
+    Router,
+    ShortConv,
+    SplitNorms,
+    Sublayer,
+)
 from ....spec.probes import ACTIVATIONS
 from .cases import Case
 from .samples import Samples
@@ -26,6 +38,20 @@ class _Linear(nn.Linear):
 
 # Stands in for PEFT's linear, which is known by its name.
 _Adapted = type("Linear", (SimpleNamespace,), {"__module__": "peft.tuners.lora.layer"})
+
+
+class _TwinRanks:
+    """Stands in for two ranks that hold the same shard."""
+
+    def sum(self, tensor: Tensor) -> None:
+        tensor.mul_(2)
+
+
+def _as_shard(sublayer: Sublayer[Any]) -> Sublayer[Any]:
+    op, ranks = sublayer.op, _TwinRanks()
+    if isinstance(op, Attention) and op.qk_norm_scope == "width":
+        op = replace(op, split_norms=SplitNorms(ranks, 2 * op.heads * op.head_dim, 2 * op.kv_heads * op.head_dim))
+    return replace(sublayer, op=op, summed_over=ranks)
 
 
 def _adapted(linear: Any, samples: Samples) -> Any:
@@ -188,7 +214,8 @@ class _Builder:
 
 
 def layer_of(case: Case, samples: Samples) -> Layer:
-    return _Builder(case, samples).layer()
+    layer = _Builder(case, samples).layer()
+    return Layer(list(map(_as_shard, layer.sublayers))) if case.shards else layer
 
 
 class Inputs(NamedTuple):

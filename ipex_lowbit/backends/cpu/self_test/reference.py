@@ -155,7 +155,10 @@ def forward(layer: Layer, inputs: Inputs, stored: Stored) -> Tensor:
     lent, joining = list[Tensor](), list[Tensor]()
     for sublayer in layer.sublayers:
         op_input = op_input if sublayer.shares_input else x
-        update = normalize(sublayer.post_norm, _run_op(sublayer, op_input, inputs, stored, lent))
+        update = _run_op(sublayer, op_input, inputs, stored, lent)
+        if sublayer.summed_over is not None:
+            sublayer.summed_over.sum(update)
+        update = normalize(sublayer.post_norm, update)
         if sublayer.joins_next:
             joining.append(update)
             continue
