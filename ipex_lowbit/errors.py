@@ -19,6 +19,17 @@ class WeightsMoved(Unsupported):
         return "its weights moved during the call"
 
 
+class AnotherRankFallsBack(Unsupported):
+    """The ranks of a sharded model all take the same path."""
+
+    def __str__(self) -> str:
+        return f"rank {self.args[0]} falls back"
+
+
+class RankError(RuntimeError):
+    """Another rank of a sharded model has failed, or is not making the same call as this one."""
+
+
 class FallbackWarning(UserWarning):
     """Something takes a slower path than it could, or stays larger. Results are still right."""
 

@@ -14,12 +14,14 @@ from .fusion.guessing import may_be_layer
 from .fusion.install import guessed_description
 from .fusion.layer import SharedByLayers, fused_forward
 from .models import is_described
+from .nn.shards import ranks_of
 from .nn.slots import has_matrix, slots_of
 from .nn.weight import PackedWeight
 from .quantize.config import LowBitConfig, config_of
 from .quantize.packing import float_stacks
 from .quantize.selection import select
 from .quantize.sensitive import sensitive_modules
+from .quantize.sharding import left_whole
 
 _FLOAT_SINCE = "it was added or given float values after the model was optimized, or was saved as floats"
 
@@ -42,10 +44,14 @@ class Report:
     decode_loop: str | None = None  # The last generation ran the loop of the "engine", or of "transformers".
     decode_loop_reason: str | None = None  # Why the engine did not serve it.
     guessed: list[str] = field(default_factory=list)  # The fused blocks whose description was guessed and proved.
+    rank: int = 0
+    tp_size: int = 1  # With more than one rank, `weight_bytes` are this rank's.
+    left_whole: dict[str, str] = field(default_factory=dict)  # Why a layer or a sublayer is not sharded.
 
     def __repr__(self) -> str:
         rows = [
             ("backend", self.backend),
+            *([("rank", f"{self.rank} of {self.tp_size}")] if self.tp_size > 1 else []),
             ("fused blocks", f"{self.fused_blocks} of {self.total_blocks}"),
             ("weights", f"{self.weight_bytes / 1e6:,.1f} MB, {self.quantized_fraction:.1%} of parameters quantized"),
             *((name, f"{count} modules") for name, count in Counter(self.formats.values()).items()),
@@ -59,6 +65,7 @@ class Report:
             *(("other format", line) for line in _by_reason(self.format_reasons)),
             *(("guessed", line) for line in _by_reason(dict.fromkeys(self.guessed, "the description was guessed"))),
             *(("not fused", line) for line in _by_reason(self.unfused)),
+            *(("not sharded", line) for line in _by_reason(self.left_whole)),
             *(("float", line) for line in _by_reason(self.left_float)),
             *(("note", note) for note in self.notes),
         ]
@@ -113,6 +120,12 @@ def _why_unfused(layer: nn.Module, config: LowBitConfig | None, shared: SharedBy
     return "its forward is replaced" if config.optimize_llm else "optimize_llm is off"
 
 
+def _left_whole(root: nn.Module, prefix: str, blocks: dict[str, nn.Module]) -> dict[str, str]:
+    unknown = {name: layer for name, layer in blocks.items() if not _is_known_layer(layer) and not ranks_of(layer)}
+    reasons = {name: f"{type(layer).__name__} has no description" for name, layer in unknown.items()}
+    return reasons | {prefix + name: reason for name, reason in left_whole(root).items()}
+
+
 def explain(model: nn.Module) -> Report:
     """Reports a model's back end, its fused blocks and formats, and the reason for everything left unfused or float."""
     if not isinstance(model, nn.Module):
@@ -149,7 +162,7 @@ def explain(model: nn.Module) -> Report:
         if parameter.is_floating_point() and type(parameter) is not PackedWeight
     ]
     engine = next((vars(module)[ENGINE_SLOT] for module in model.modules() if ENGINE_SLOT in vars(module)), None)
-    quantized = sum(counts.values())
+    quantized, ranks = sum(counts.values()), ranks_of(model)
     devices = dict.fromkeys(parameter.device for parameter in model.parameters()) or {torch.device("cpu"): None}
     return Report(
         backend="+".join(dict.fromkeys(map(backends.name_for, devices))),
@@ -173,4 +186,7 @@ def explain(model: nn.Module) -> Report:
         notes=[note for device in devices for note in backends.notes_for(device)],
         decode_loop=engine and engine.loop,
         decode_loop_reason=engine and engine.reason,
+        rank=ranks.rank if ranks else 0,
+        tp_size=ranks.size if ranks else 1,
+        left_whole=_left_whole(root, prefix, blocks) if ranks else {},
     )

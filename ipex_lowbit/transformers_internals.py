@@ -8,6 +8,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from accelerate import dispatch_model
 from accelerate.hooks import AlignDevicesHook, remove_hook_from_module
 from torch import Tensor, nn
@@ -22,6 +23,7 @@ from transformers.cache_utils import (
 )
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import ConversionOps, Transpose, WeightRenaming, dot_natural_key, rename_source_key
+from transformers.distributed.utils import is_dtensor
 from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 from transformers.generation.utils import GENERATION_MODES_MAPPING, MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL
 from transformers.initialization import no_init_weights
@@ -329,6 +331,45 @@ def unmark_quantized(model: PreTrainedModel) -> None:
         model.hf_quantizer.remove_quantization_config(model)
     for name in ("_is_quantized", "quantization_config"):  # A base model shares the config of the model around it.
         vars(model.config).pop(name, None)
+
+
+# Tensor parallelism, for which transformers starts the process group.
+
+
+def instead_of_sharding(model: Any, callback: Callable[[Any], None]) -> None:
+    """If the coming load has several processes, calls callback(distributed config), and transformers shards nothing."""
+
+    def intercept(config: Any) -> tuple[dict[str, str], ...]:
+        del model._resolve_parallel_plans
+        model._tp_plan = {}
+        callback(config)
+        return {}, {}, {}
+
+    model._resolve_parallel_plans = intercept
+
+
+def end_sharding_interception(model: Any) -> None:
+    vars(model).pop("_resolve_parallel_plans", None)
+
+
+def default_rank_device() -> torch.device:
+    """The kind of device that transformers gives each rank."""
+    return torch.accelerator.current_accelerator() or torch.device("cpu")
+
+
+def start_ranks(config: Any, device_map: Any) -> tuple[torch.device, Any]:
+    """Starts the process group as a load would. Returns this rank's device, and the meshes for `mark_distributed`."""
+    return PreTrainedModel.prepare_distribute_model(config, device_map)[1:]
+
+
+def mark_distributed(model: Any, config: Any, meshes: Any) -> None:
+    """Makes a model that was sharded after its load look like one that was sharded during it."""
+    instead_of_sharding(model, lambda config: None)
+    model.maybe_distribute_model(model, config, meshes)
+
+
+def has_distributed_tensors(model: nn.Module) -> bool:
+    return any(map(is_dtensor, model.parameters()))
 
 
 # The experts interface, which `use_experts_implementation` gives a class.

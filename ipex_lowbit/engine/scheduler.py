@@ -3,10 +3,12 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import cast
 
 import torch
 from torch import Tensor
 
+from ..backends.ranks import RankGroup
 from .engine import Engine, Feed, Sequence, State
 from .history import TokenHistory
 from .sampler import Sampler
@@ -54,6 +56,7 @@ class Scheduler:
             raise ValueError("A scheduler needs room for at least one request and one token in each step.")
         self.engine, self.new_states, self.restart_after = engine, new_states, restart_after
         self.max_running, self.tokens_per_step = max_running, tokens_per_step
+        self._ranks = cast(RankGroup | None, engine.stack.ranks)
         self._waiting: dict[Request, None] = {}
         self._running: dict[Request, _Running] = {}
 
@@ -85,8 +88,7 @@ class Scheduler:
             if len(each.chunks.popleft()) > 1 and not each.chunks:
                 each.sequence.trim()
         ready = [each for each in batch if not each.chunks]
-        for row, each in enumerate(ready):
-            self._take_token(each, logits[row : row + 1])
+        self._take_tokens(ready, logits)
         return [each.request for each in ready]
 
     def _next_batch(self) -> list[_Running]:
@@ -112,18 +114,22 @@ class Scheduler:
         del self._waiting[request]
         return running
 
-    def _take_token(self, running: _Running, logits: Tensor) -> None:
-        request, history = running.request, running.history
-        scores = request.sampler.scores(history, logits)
-        (token,) = request.sampler.choose(scores)
-        if request.wants_logprobs:
-            request.logprobs.append(float(scores.log_softmax(-1)[0, token]))
-        request.tokens.append(token)
-        history.append([token])
-        if request.is_finished(history):
-            request.finished = True
-            self.remove(request)
-        elif history.length - 1 == self.restart_after:
-            running.start(self.new_states(), self.tokens_per_step)
-        else:
-            running.chunks.append([token])
+    def _take_tokens(self, ready: list[_Running], logits: Tensor) -> None:
+        """On a sharded model, rank 0 chooses the tokens, and a request ends once any rank finds it finished."""
+        ranks = self._ranks if ready else None
+        scores = [each.request.sampler.scores(each.history, logits[row : row + 1]) for row, each in enumerate(ready)]
+        tokens = [each.request.sampler.choose(own)[0] for each, own in zip(ready, scores, strict=True)]
+        for each, own, token in zip(ready, scores, tokens if ranks is None else ranks.first(tokens), strict=True):
+            if each.request.wants_logprobs:
+                each.request.logprobs.append(float(own.log_softmax(-1)[0, token]))
+            each.request.tokens.append(token)
+            each.history.append([token])
+        ends = [each.request.is_finished(each.history) for each in ready]
+        for each, is_finished in zip(ready, ends if ranks is None else ranks.any(ends), strict=True):
+            if is_finished:
+                each.request.finished = True
+                self.remove(each.request)
+            elif each.history.length - 1 == self.restart_after:
+                each.start(self.new_states(), self.tokens_per_step)
+            else:
+                each.chunks.append(each.request.tokens[-1:])

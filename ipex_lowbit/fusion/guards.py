@@ -10,6 +10,7 @@ from .. import transformers_internals as internals
 from ..errors import Unsupported
 from ..introspection import stock_class
 from ..nn.bound import Bound
+from ..nn.shards import has_shard_forward
 from ..nn.weight import PackedWeight
 from ..spec.probes import identify_activation, identify_norm
 from ..torch_internals import GLOBAL_HOOKS
@@ -124,7 +125,7 @@ class Guards:
         if patch := self.code.patches.get(self.kind):
             return f"{patch} is patched"
         for name, part in (self.parts if parts is None else parts).items():
-            if "forward" in vars(part) and not internals.only_aligns_devices(part):
+            if "forward" in vars(part) and not (internals.only_aligns_devices(part) or has_shard_forward(part)):
                 return f"the forward of its {name} is replaced or offloaded"
             attention = vars(getattr(part, "config", part)).get(internals.ATTENTION_SETTING)
             if attention not in (None, "eager", "sdpa"):

@@ -16,6 +16,8 @@ from .guards import ENGINE_SLOT, Guards
 from .guessing import may_be_layer
 from .layer import FusedForward, SharedByLayers, forward_slot, fused_forward
 from .mask_hook import EncoderForward, encoder_forward, use_implicit_mask
+from .sharded_layer import ShardedForward
+from .shards import layer_shard
 
 
 def described_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
@@ -29,7 +31,7 @@ def guessed_description(layer: nn.Module, shared: SharedByLayers) -> Layer:
     return shared.verdicts.require(layer, Guards(layer, shared.known_code))[0]
 
 
-def _fusable_layers(module: nn.Module, shared: SharedByLayers, is_listed: bool = False) -> Iterator[nn.Module]:
+def fusable_layers(module: nn.Module, shared: SharedByLayers, is_listed: bool = False) -> Iterator[nn.Module]:
     """The described layers, and the members of a ModuleList for which a description can be guessed."""
     if is_described(module) or fused_forward(module):
         yield module
@@ -40,12 +42,12 @@ def _fusable_layers(module: nn.Module, shared: SharedByLayers, is_listed: bool =
             yield module
             return
     for child in module.children():
-        yield from _fusable_layers(child, shared, isinstance(module, nn.ModuleList))
+        yield from fusable_layers(child, shared, isinstance(module, nn.ModuleList))
 
 
 def has_fused_decoder(model: nn.Module) -> bool:
     """Whether any layer would write to a KV cache, once fused."""
-    for layer in _fusable_layers(model, shared := SharedByLayers()):
+    for layer in fusable_layers(model, shared := SharedByLayers()):
         with contextlib.suppress(Unsupported):
             description = describe(layer) if is_described(layer) else guessed_description(layer, shared)
             if any(each.op.layer_idx is not None for each in description.attentions):
@@ -64,12 +66,13 @@ def _mark_bidirectional(layer: nn.Module) -> None:
 
 def fuse(model: nn.Module, kv_cache: str | None, keep_float32: bool) -> None:
     shared = SharedByLayers()
-    for layer in dict.fromkeys(_fusable_layers(model, shared)):
+    for layer in dict.fromkeys(fusable_layers(model, shared)):
         slot, earlier = forward_slot(layer), fused_forward(layer)
         current = vars(layer).get(slot)
         if not (current is None or earlier or getattr(current, "__func__", None) is type(layer).forward):
             continue  # Someone else's forward, which may compute something else.
-        forward = FusedForward(kv_cache, keep_float32, earlier.shared if earlier else shared)
+        kind = ShardedForward if layer_shard(layer) else FusedForward
+        forward = kind(kv_cache, keep_float32, earlier.shared if earlier else shared)
         if earlier:
             forward.fallbacks = earlier.fallbacks
         vars(layer).update({slot: Bound(forward, layer), "_apply": Bound(forward.apply, layer)})

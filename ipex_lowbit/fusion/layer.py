@@ -41,6 +41,8 @@ class NoPlan(NamedTuple):
 class FusedForward:
     """One layer's fused forward. A `Bound` on the layer calls it, with the layer as the first argument."""
 
+    plan_class = Plan
+
     def __init__(self, kv_cache: str | None, keep_float32: bool, shared: SharedByLayers) -> None:
         self.shared = shared
         dtypes = (torch.float32, torch.float16, torch.bfloat16)
@@ -60,7 +62,7 @@ class FusedForward:
             # The guards come first, so that they see what another thread changes during the planning.
             guards = Guards(layer, self.shared.known_code)
             try:
-                plan = Plan(layer, guards, self.shared.verdicts)
+                plan = self.plan_class(layer, guards, self.shared.verdicts)
             except Unsupported as why:
                 plan = NoPlan(guards, str(why))
             self._plan = plan

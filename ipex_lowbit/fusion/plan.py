@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import backends
+from ..backends.step import Step
 from ..backends.torch.runner import TorchRunner
 from ..errors import Unsupported, WeightsMoved
 from ..kv.adopt import adopt, half_of
@@ -15,7 +16,7 @@ from ..kv.recurrent import RecurrentView
 from ..kv.sharing import borrowed_states
 from ..nn.linear import LowBitLinear
 from ..nn.weight import PackedWeight
-from ..spec import Attention, Experts, Stack, Sublayer
+from ..spec import Attention, Experts, Layer, Stack, Sublayer
 from ..spec.projections import adapters_of, base_of
 from ..state.codecs import Codec, default_codec
 from ..state.outliers import outlier_channels
@@ -56,8 +57,9 @@ class Plan:
     """Good for as long as its `guards` see no change. Building one raises `Unsupported` with the reason."""
 
     def __init__(self, layer: nn.Module, guards: Guards, verdicts: Verdicts) -> None:
-        self.description, (self.tuple_length, self.guess) = verdicts.require(layer, guards)
-        description, self.guards, self.signature = self.description, guards, Signature(layer)
+        whole, (self.tuple_length, self.guess) = verdicts.require(layer, guards)
+        self.description = description = self._own_part(layer, whole)
+        self.guards, self.signature = guards, Signature(layer)
         for linear in description.linears:
             check_linear(linear)
         for op in description.ops:
@@ -84,6 +86,10 @@ class Plan:
             (guards.code.argument_names | {*signature.defaults, "attention_mask"}) - read - set(signature.positions[:1])
         )
         self.takes_rotary = any(op.rope for op in self.own) and ("position_embeddings" in signature or bool(self.guess))
+
+    def _own_part(self, layer: nn.Module, description: Layer) -> Layer:
+        """Returns what this process runs of the layer."""
+        return description
 
     def _arguments_read(self) -> set[str]:
         signature = self.signature
@@ -199,8 +205,7 @@ class Plan:
             call.set_cross_inputs(arguments, self.signature.source_names, self.cross[0], is_cached)
         if self.layer_input_width:
             call.set_layer_inputs(arguments.get("per_layer_input"), self.layer_input_width)
-        step = call.step()
-        result = None if step is None else runner(step)
+        result = self._run_step(runner, call.step(), x, arguments)
         if not self.guards.memory_in_place():
             raise WeightsMoved
         if sharing is not None and lends:
@@ -208,6 +213,9 @@ class Plan:
         if crosses:
             updated[self.cross[0].layer_idx] = True
         return call.finish(result)
+
+    def _run_step(self, runner: TorchRunner, step: Step | None, x: Tensor, arguments: dict[str, Any]) -> Tensor | None:
+        return None if step is None else runner(step)
 
     def _view_to_lend(self, x: Tensor) -> KVLayer:
         view, op = KVLayer(default_codec(x.dtype, True)), self.own[0]

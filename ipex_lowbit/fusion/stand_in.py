@@ -1,6 +1,7 @@
 """A stand-in for a layer, which has its classes and settings, and random float32 parameters.
 
 So no weight that happens to be zero or small hides a mistake, and it costs the same for any size, format and device.
+The stand-in for a sharded layer is whole.
 """
 
 import copy
@@ -15,6 +16,7 @@ from .. import transformers_internals as internals
 from ..backends.torch import ops
 from ..backends.torch.runner import TorchRunner
 from ..introspection import stock_class
+from ..nn.shards import shard_of
 from ..spec import Norm
 from ..transformers_internals import is_experts
 from .guards import settings_of
@@ -90,7 +92,9 @@ def stand_in_for(module: Any, random: Random) -> nn.Module:
     for name, tensor in module._parameters.items():
         is_large = is_experts(module) and tensor is not None and tensor.ndim == 3
         if tensor is not None and not is_large and not (name == "weight" and isinstance(module, nn.Linear)):
-            twin._parameters[name] = nn.Parameter(_random_tensor(name, tensor.shape, random), False)
+            is_cut = name == "bias" and isinstance(module, nn.Linear) and shard_of(module)
+            shape = (module.out_features,) if is_cut else tensor.shape
+            twin._parameters[name] = nn.Parameter(_random_tensor(name, shape, random), False)
     for name, tensor in module._buffers.items():
         if tensor is not None and tensor.is_floating_point() and (tensor.ndim == 1 or tensor.is_meta):
             twin._buffers[name] = _random_tensor(name, tensor.shape, random)

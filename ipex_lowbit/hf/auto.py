@@ -15,9 +15,11 @@ from ..formats import get_format
 from ..quantize.calibration import needs_float_model
 from ..quantize.config import OPTIONS, LowBitConfig
 from ..quantize.packing import check_kv_cache
+from ..transformers_internals import default_rank_device
 from .arguments import HUB_ARGUMENTS, default_dtype, drop_legacy_arguments
 from .checkpoint import intact_folder, saved_config
 from .conversion import finish
+from .distributed import load_then_shard, requested_config
 from .drafts import plan_load
 from .dry_run import dry_run
 from .folder import ModelFolder, open_folder
@@ -82,7 +84,8 @@ def _width_asked_for(arguments: dict[str, Any]) -> int | None:
     return 4 if arguments.get("load_in_4bit") else 8 if arguments.get("load_in_8bit") else None
 
 
-def _devices(device_map: Any) -> list[Any]:
+def _devices(arguments: dict[str, Any]) -> list[Any]:
+    device_map = default_rank_device() if requested_config(arguments) else arguments.get("device_map")
     return list(device_map.values()) if isinstance(device_map, dict) else [device_map]
 
 
@@ -127,7 +130,7 @@ class _AutoClass:
         name, kwargs = intact_folder(name), drop_legacy_arguments(kwargs)
         is_auto, bits = AUTO in (kwargs.get("load_in_low_bit"), kwargs.get("low_bit")), _width_asked_for(kwargs)
         calibration, options = kwargs.pop("calibration", None), take_options(kwargs)
-        devices = _devices(kwargs.get("device_map"))
+        devices = _devices(kwargs)
         for device in devices:
             require_device(device)
         if kwargs.get("gguf_file") is not None or _is_gguf_path(name):
@@ -158,7 +161,8 @@ class _AutoClass:
             not (stays_stock or must_be_packed)
             and (settings := quantization_settings(folder, kwargs.get("variant"))) is not None
         ):
-            return cls._load_foreign(folder, settings, args, kwargs | {"calibration": calibration}, options, bits)
+            load = partial(cls._load_foreign, folder, settings, args, options=options, bits=bits)
+            return load_then_shard(load, kwargs | {"calibration": calibration})
         if foreign is not None and not (stays_stock and transformers_reads(foreign)):
             if has_reader(foreign):
                 raise CheckpointError(
@@ -175,7 +179,8 @@ class _AutoClass:
 
         refuse_adapter_of_quantized_base(folder)
         config = LowBitConfig(options.pop("low_bit", "sym_int4" if is_auto else None), **options)
-        return cls._load_float(folder, args, kwargs, config, calibration)
+        load = partial(cls._load_float, folder, args, config=config, calibration=calibration)
+        return load(kwargs) if calibration is None and not config.has_rotated_format else load_then_shard(load, kwargs)
 
     @classmethod
     def _load_float(
@@ -192,7 +197,7 @@ class _AutoClass:
             convert_in_place(_model_in(loaded), config, calibration)
             return loaded
         if is_rotated:
-            on_cpu = default_dtype(_devices(kwargs.get("device_map"))) == torch.float32
+            on_cpu = default_dtype(_devices(kwargs)) == torch.float32
             changes: dict[str, Any] = {"output_loading_info": False, **({"dtype": torch.float32} if on_cpu else {})}
             config = plan_load(partial(load, **changes), config, calibration)
         return load(config)
@@ -279,15 +284,19 @@ class _AutoClass:
             return arguments.load_float(source, cls.stock, args, kwargs)
         is_causal = cls.stock is transformers.AutoModelForCausalLM
         if not args and (is_causal or (is_auto and cls.stock is transformers.AutoModel)):
-            return arguments.load_packed(source, cls.stock, options, bits, kwargs)
+            return load_then_shard(partial(arguments.load_packed, source, cls.stock, options, bits), kwargs)
         if is_auto and "low_bit" not in options:
             raise CheckpointError(
                 f"Only AutoModelForCausalLM and AutoModel keep a GGUF file's values. Name a format for {cls.__name__}."
             )
         low_bit = LowBitConfig(options.pop("low_bit", None), **options)
-        loaded = arguments.load_float(source, cls.stock, args, {"use_kernels": False} | kwargs)
-        convert_in_place(_model_in(loaded), low_bit)
-        return loaded
+
+        def convert(kwargs: dict[str, Any]) -> Any:
+            loaded = arguments.load_float(source, cls.stock, args, {"use_kernels": False} | kwargs)
+            convert_in_place(_model_in(loaded), low_bit)
+            return loaded
+
+        return load_then_shard(convert, kwargs)
 
 
 def _is_gguf_path(name: Any) -> bool:
@@ -312,7 +321,7 @@ class AutoModelForCausalLM(_AutoClass):
         bits, low_bit = _width_asked_for(others), take_options(others)
         source = model.GgufModel(arguments.find_gguf(None, path, others))
         tokenizer = source.tokenizer()  # This comes first, so that a bad tokenizer fails before the weights are read.
-        return arguments.load_packed(source, cls.stock, low_bit, bits, others), tokenizer
+        return load_then_shard(partial(arguments.load_packed, source, cls.stock, low_bit, bits), others), tokenizer
 
 
 class AutoModelForImageTextToText(_AutoClass): ...

@@ -20,7 +20,7 @@ from .foreign import refuse_integer_matrix, refuse_packed_tensors
 # Buffers such as masks and position tables may take this much, or as much as the weights if that is more.
 MAX_BUFFER_BYTES = 1 << 30
 MAX_NEW_WEIGHTS = 1 << 26  # A model may have this many weights beyond twice the checkpoint's, as for a new head.
-_IGNORED_ARGUMENTS = ("dtype", "torch_dtype", "quantization_config")
+_IGNORED_ARGUMENTS = ("dtype", "torch_dtype", "quantization_config", "distributed_config", "tp_size", "tp_plan")
 _LAYER_COUNT = re.compile(r"(layers|n_layer|depth)$")
 _NUMBERED_EXPERT = re.compile(r"(.*\.experts)\.(\d{1,9})\.(.+)")
 _SIZE = re.compile(r"heads?$|size$|dim$|layers?$|n_embd$|d_model$|positions?(_embeddings)?$")

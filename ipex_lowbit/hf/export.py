@@ -13,6 +13,7 @@ from ..nn.casts import protect_rope
 from ..nn.convert import match_class
 from ..nn.host import keep_on_host
 from ..nn.patches import set_patch_matmuls
+from ..nn.shards import refuse_if_sharded
 from ..nn.slots import Slot
 from ..nn.weight import PackedWeight
 from ..quantize.rounding_twice import remember_rounded
@@ -26,6 +27,7 @@ def dequantize(model: Model) -> Model:
     """A stock float32 copy of the model that holds the rounded weights. The model itself is left alone."""
     if not isinstance(model, nn.Module):
         raise ValueError(f"dequantize takes a torch.nn.Module, not {type(model).__name__}.")
+    refuse_if_sharded(model, "dequantize")
     return make_stock(copy.deepcopy(model), torch.float32)
 
 

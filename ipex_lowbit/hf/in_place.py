@@ -7,13 +7,14 @@ from torch import nn
 
 from ..nn.convert import install
 from ..nn.host import keep_on_host
+from ..nn.shards import refuse_if_sharded
 from ..nn.slots import packed_weights
 from ..quantize.calibration import Calibration, calibrate, calibrated_linears
 from ..quantize.calibration.rotations import is_rotated
 from ..quantize.config import LowBitConfig, config_of
 from ..quantize.packing import check_kv_cache, pack
 from ..quantize.selection import Target, check_patterns, matches, select, token_embeddings
-from ..transformers_internals import tqdm
+from ..transformers_internals import has_distributed_tensors, tqdm
 from .conversion import finish
 from .drafts import plan_in_place
 from .quantizer import register_with
@@ -23,6 +24,11 @@ def convert_in_place(
     model: nn.Module, config: LowBitConfig, calibration: Iterable[Any] | None = None, only_kv_cache: bool = False
 ) -> None:
     """Quantizes and fuses the model. With `only_kv_cache`, one that is converted already keeps its weight format."""
+    if has_distributed_tensors(model):
+        raise ValueError(
+            "The model is sharded by transformers, and its weights cannot be packed. Give from_pretrained the low-bit "
+            "options together with distributed_config."
+        )
     if earlier := config_of(model):
         config = _merge_configs(earlier, config, only_kv_cache)
     elif (other := getattr(model, "quantization_method", None)) is not None and not _is_float_gguf(model):
@@ -37,6 +43,8 @@ def convert_in_place(
     targets = [target for target in select(model, config).targets if _needs_packing(target)]
     if targets and config.static_activations and calibration is None:
         raise ValueError("static_activations needs calibration data to take its scales from.")
+    if calibration is not None or any(is_rotated(target.format) for target in targets):
+        refuse_if_sharded(model, "calibrate")
     calibrated = _calibrate(model, targets, config, calibration)
     packed = []
     for target in tqdm(targets, desc="Quantizing", delay=2):

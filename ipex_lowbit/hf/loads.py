@@ -10,9 +10,12 @@ from torch import Tensor, nn
 from .. import transformers_internals as internals
 from ..formats.matrix import SCALE_DTYPES
 from ..nn.convert import install
+from ..nn.cuts import Cut
+from ..nn.slots import Slot
 from ..quantize.config import LowBitConfig
 from ..quantize.packing import pack
 from ..quantize.selection import Target, check_patterns, select
+from ..quantize.shard_plan import ShardPlan, plan_shards
 from ..torch_internals import tree_leaves
 from . import stored
 from .config_file import read_json
@@ -54,8 +57,18 @@ class FloatLoad(internals.ConversionOps):
         self.by_key = {slot.key(name): target for target in self.targets for name, slot in target.slots.items()}
         self.shapes = {key: model.get_parameter(key).shape for key in self.by_key}
         self.layouts = {target.name: target.distinct[0].layout for target in self.targets}
+        self.cuts: dict[Slot, Cut] = {}
         self.error: BaseException | None = None
         internals.load_uncast(model, self.by_key)
+
+    def plan_shards(self, model: nn.Module, rank: int, size: int) -> ShardPlan:
+        """Has the load pack only this rank's part of each weight."""
+        plan = plan_shards(model, rank, size, {slot: each.format for each in self.targets for slot in each.distinct})
+        self.cuts = plan.cuts
+        for target in self.targets:
+            if cut := self.cuts.get(target.distinct[0]):
+                self.layouts[target.name] = cut.of_layout(self.layouts[target.name])
+        return plan
 
     def convert(self, input_dict: dict[str, Any], **kwargs: Any) -> dict[str, Tensor]:
         tensors = {key: value[0] if isinstance(value, list) else value for key, value in input_dict.items()}
@@ -73,9 +86,10 @@ class FloatLoad(internals.ConversionOps):
         if tensor.shape != self.shapes[key]:
             del self.by_key[key]  # transformers refuses it, or reinitialises it under `ignore_mismatched_sizes`.
             return tensor
-        packed = pack(
-            target, target.distinct[0].oriented(tensor), on_packed=lambda expert: self.files.release(tensor[expert])
-        )
+        matrix = target.distinct[0].oriented(tensor)
+        if cut := self.cuts.get(target.distinct[0]):
+            matrix = cut.of_matrix(matrix)
+        packed = pack(target, matrix, on_packed=lambda expert: self.files.release(tensor[expert]))
         self.files.release(tensor)
         return packed
 

@@ -1,7 +1,7 @@
 """The registered transformers quantizer: packs a float checkpoint tensor by tensor, or opens a packed one."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,21 +9,32 @@ from transformers import PreTrainedModel
 
 from .. import transformers_internals as internals
 from ..nn.readonly import dropping_writes
+from ..nn.shards import refuse_if_sharded
 from ..nn.slots import packed_weights
+from ..nn.weight import PackedWeight
 from ..quantize.config import METHOD, LowBitConfig
 from ..quantize.packing import check_kv_cache
+from ..quantize.shard_plan import ShardPlan
 from . import stored
 from .conversion import finish
+from .distributed import check_distributed_config, shard
 from .export import make_stock
 from .loads import FloatLoad, PackedLoad, ReleasingSources
 from .mapped import MappedFiles
 from .saving import record_contents, stored_state
 
 
+class _ShardedLoad(NamedTuple):
+    device: torch.device
+    files: MappedFiles
+    plan: ShardPlan | None  # A packed checkpoint is planned once it is loaded.
+
+
 @internals.register_quantizer(METHOD)
 class LowBitQuantizer(internals.HfQuantizer):
     quantization_config: LowBitConfig
     _float_load: FloatLoad | None = None
+    _sharded_load: _ShardedLoad | None = None
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
         if isinstance(device_map, dict) and "disk" in device_map.values():
@@ -42,13 +53,21 @@ class LowBitQuantizer(internals.HfQuantizer):
         else:
             load = self._float_load = FloatLoad(model, given, files, dtype)
 
+        def distribute(distributed: Any) -> None:
+            check_distributed_config(distributed)
+            rank, size, device_map = torch.distributed.get_rank(), distributed.tp_size, kwargs["device_map"]
+            plan = load.plan_shards(model, rank, size) if isinstance(load, FloatLoad) else None
+            self._sharded_load, device_map[""] = _ShardedLoad(device_map[""], files, plan), torch.device("cpu")
+
         def loaded(*report: Any) -> None:
             self._float_load = None
-            copy_out(model, files)
+            internals.end_sharding_interception(model)
+            copy_out(model, files, keeps_bytes=self._sharded_load is not None)
             load.loaded(*report)
             for _, weight in packed_weights(model):
                 internals.mark_initialized(weight)
 
+        internals.instead_of_sharding(model, distribute)
         internals.after_tensors_load(model, loaded)
         internals.initialise_within(model, dropping_writes)
 
@@ -76,13 +95,21 @@ class LowBitQuantizer(internals.HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         internals.run_cpu_layers_on_cpu(model)
         internals.mark_quantized(model, self)
+        sharded, self._sharded_load = self._sharded_load, None
+        if sharded:
+            shard(model, self.quantization_config, sharded.device, sharded.plan, sharded.files.release)
+            _copy_out_packed(model, sharded.files)
         finish(model, self.quantization_config)
+        if sharded:
+            model.to(sharded.device)
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> nn.Module:
+        refuse_if_sharded(model, "dequantize")
         return make_stock(model, dtype or model.dtype)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
         """Returns the tensors and metadata to save, when the class's `save_pretrained` is called, not the model's."""
+        refuse_if_sharded(model, "save")
         record_contents(model, self.quantization_config)
         return stored_state(model, self.quantization_config), stored.format_checksum(self.quantization_config)
 
@@ -94,11 +121,18 @@ class LowBitQuantizer(internals.HfQuantizer):
         return True  # The model trains through adapters.
 
 
-def copy_out(model: nn.Module, files: MappedFiles) -> None:
-    """Moves what was loaded out of the mapped files."""
-    for tensor in (*model.parameters(), *model.buffers()):
+def copy_out(model: nn.Module, files: MappedFiles, keeps_bytes: bool = False) -> None:
+    """Moves what was loaded out of the mapped files. With `keeps_bytes`, packed weights stay until they are cut."""
+    parameters = (each for each in model.parameters() if not keeps_bytes or each.dtype != torch.uint8)
+    for tensor in (*parameters, *model.buffers()):
         if (copy := files.copy_out(tensor)) is not tensor:
             tensor.data = copy
+
+
+def _copy_out_packed(model: nn.Module, files: MappedFiles) -> None:
+    for _, weight in packed_weights(model):
+        if (copy := files.copy_out(weight.matrix.data)) is not weight.matrix.data:
+            weight.data = PackedWeight.of(weight.matrix.with_data(copy), weight.dtype, weight.transposed, weight.stack)
 
 
 def register_with(model: nn.Module, config: LowBitConfig) -> None:

@@ -15,6 +15,7 @@ from .. import transformers_internals as internals
 from ..fusion.install import has_fused_decoder
 from ..nn.packed import HoldsPacked
 from ..nn.readonly import ReadOnly
+from ..nn.shards import refuse_if_sharded
 from ..nn.slots import Slot, named_slots, packed_weights
 from ..nn.state import entry_keys, holds_bytes, matrix_from_entries
 from ..nn.weight import PackedWeight
@@ -143,6 +144,7 @@ def save(
     model: nn.Module, save_directory: str | os.PathLike[str], is_main_process: bool = True, **options: Any
 ) -> None:
     """Saves the packed model, with the arguments of `save_pretrained`. An earlier checkpoint survives a failure."""
+    refuse_if_sharded(model, "save")
     if not is_main_process:
         return
     _refuse_renamed_weights(model)

@@ -11,6 +11,7 @@ from .embedding import LowBitEmbedding
 from .experts import PackedExperts
 from .linear import LowBitConv1D, LowBitLinear
 from .packed import PackedModule, packed_class
+from .shards import has_shard_forward
 from .slots import Slot, slots_of
 from .subclasses import only_multiplies
 from .weight import PackedWeight
@@ -26,7 +27,7 @@ def why_not_packable(slot: Slot) -> str | None:
     weight = module._parameters.get(slot.leaf)
     if weight is None or getattr(module, "max_norm", None) is not None:
         return "its weight is computed or renormalised on the fly"
-    if "forward" in vars(module) and "_old_forward" not in vars(module):
+    if "forward" in vars(module) and "_old_forward" not in vars(module) and not has_shard_forward(module):
         return "its forward is replaced"
     if weight.ndim != (3 if slot.is_stack else 2) or not weight.numel():
         return "its weight is empty or no matrix"

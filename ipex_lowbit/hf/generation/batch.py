@@ -1,18 +1,25 @@
 """transformers' `generate_batch`, served by the scheduler."""
 
+import contextlib
 import copy
 import time
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 
 from ... import transformers_internals as internals
+from ...backends.ranks import RankGroup
 from ...engine import Request, Sampler, Scheduler
 from ...errors import FallbackWarning, Unsupported
 from ...fusion.model import CurrentPlan, engine_slot
+from ...nn.shards import ranks_of
 from .callbacks import StopRule, sampler_of
+from .in_step import on_all_ranks
+
+_TOPIC = "the arguments of generate_batch()"
 
 
 def generate_batch(
@@ -27,10 +34,11 @@ def generate_batch(
     **kwargs: Any,
 ) -> dict[str, Any]:
     """Continues each of the lists of token ids in `inputs`. `kwargs` change the generation config, as in `generate`."""
-    slot = engine_slot(model)
+    slot, ranks = engine_slot(model), ranks_of(model)
+    prepare = partial(_BatchRun, model, generation_config, continuous_batching_config, kwargs, ranks)
     try:
-        with torch.no_grad():
-            run = _BatchRun(model, generation_config, continuous_batching_config, kwargs)
+        with torch.no_grad(), contextlib.nullcontext() if ranks is None else ranks.together():
+            run = prepare() if ranks is None else on_all_ranks(ranks, _TOPIC, None, prepare, _BatchRun.limits)
             slot.loop, slot.reason = "engine", None
             return run(inputs, record_timestamps, progress_bar)
     except Unsupported as why:
@@ -48,7 +56,10 @@ def _token_ids(prompt: Any) -> list[int]:
 
 
 class _BatchRun:
-    def __init__(self, model: Any, generation_config: Any, batching: Any, options: dict[str, Any]) -> None:
+    def __init__(
+        self, model: Any, generation_config: Any, batching: Any, options: dict[str, Any], ranks: RankGroup | None
+    ) -> None:
+        self.ranks = ranks
         self.model, self.current, self.tokenizer = model, CurrentPlan(model, False), options.get("tokenizer")
         plan = self.plan = self.current.plan
         if model.config.is_encoder_decoder:
@@ -68,6 +79,13 @@ class _BatchRun:
         }
         self.scheduler = Scheduler(plan.engine, plan.new_states, **given, restart_after=plan.description.restart_after)
         self.wants_logprobs, self.seed = getattr(batching, "return_logprobs", False), getattr(batching, "seed", None)
+
+    def limits(self) -> tuple[int, int]:
+        return self.scheduler.max_running, self.scheduler.tokens_per_step
+
+    def _check_plan(self) -> None:
+        if self.current() is not self.plan:
+            raise Unsupported("the model was changed during the call")
 
     def _request(self, prompt: list[int], number: int) -> Request:
         config, device = copy.copy(self.config), self.plan.device
@@ -99,10 +117,14 @@ class _BatchRun:
             request = self._request(prompt, len(outputs))
             outputs[request] = internals.GenerationOutput(name, prompt, request.tokens, request.logprobs)
             outputs[request].timestamps = [] if record_timestamps else None
+        if self.ranks is not None:
+            self.ranks.poll(_TOPIC, [each.prompt for each in outputs])
         with internals.tqdm(total=len(outputs), disable=not progress_bar, unit="request") as progress:
             while self.scheduler:
-                if self.current() is not self.plan:
-                    raise Unsupported("the model was changed during the call")
+                if self.ranks is None:
+                    self._check_plan()
+                else:
+                    on_all_ranks(self.ranks, _TOPIC, None, self._check_plan, bool)
                 before = time.perf_counter()
                 for request in self.scheduler.step():
                     output, now = outputs[request], time.perf_counter()

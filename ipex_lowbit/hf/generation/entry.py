@@ -9,7 +9,9 @@ from torch import Tensor
 from ... import transformers_internals as internals
 from ...errors import Unsupported
 from ...fusion.model import engine_slot
+from ...nn.shards import ranks_of
 from .callbacks import quick_form, runs_foreign_code
+from .in_step import ShardedLogitsSource, facts_of_call, on_all_ranks, one_random_state, prompt_work, shared_callbacks
 from .logits import LogitsSource
 from .loops import lookup_loop, sample_loop
 
@@ -33,7 +35,10 @@ def generate(model: Any, *args: Any, lookahead: int | None = None, **kwargs: Any
     elif kwargs.get("cache_implementation") != "paged":  # That one goes to `generate_batch`.
         slot.loop, slot.reason = "transformers", "the decoding method is one from the Hub"
         kwargs["custom_generate"] = decode
-    return type(model).generate(model, *args, **kwargs)
+    if (ranks := ranks_of(model)) is None or kwargs.get("cache_implementation") == "paged":
+        return type(model).generate(model, *args, **kwargs)
+    with one_random_state(ranks, model.device):
+        return type(model).generate(model, *args, **kwargs)
 
 
 def _check_call(config: Any, mode: Any, ids: Tensor, options: dict[str, Any], arguments: dict[str, Any]) -> None:
@@ -68,15 +73,25 @@ def decode(
     """Has the signature of transformers' own loops."""
     options = {name: arguments.pop(name) for name in _LOOP_ARGUMENTS if name in arguments}
     mode, slot = generation_config.get_generation_mode(options.get("assistant_model")), engine_slot(model)
-    streamer, drafts = options.get("streamer"), mode == "assisted_generation"
-    try:
+    streamer, drafts, ranks = options.get("streamer"), mode == "assisted_generation", ranks_of(model)
+
+    def engine_source() -> LogitsSource:
         _check_call(generation_config, mode, input_ids, options, arguments)
         is_foreign = runs_foreign_code(logits_processor, stopping_criteria, streamer)
-        source = LogitsSource(model, input_ids, generation_config, arguments, is_foreign)
+        kind = LogitsSource if ranks is None else ShardedLogitsSource
+        source = kind(model, input_ids, generation_config, arguments, is_foreign, ranks)
         if drafts and not source.engine_takes_prompt:
             raise Unsupported("prompt lookup is given more than token ids")
         if drafts and source.current.plan.engine.stack.recurrents:
             raise Unsupported("prompt lookup must take tokens back out of recurrent states")
+        return source
+
+    try:
+        if ranks is None:
+            source = engine_source()
+        else:
+            facts = facts_of_call(input_ids, mode, generation_config, arguments)
+            source = on_all_ranks(ranks, "the arguments of generate()", facts, engine_source, prompt_work)
     except Unsupported as why:
         slot.loop, slot.reason = "transformers", str(why)
     else:
@@ -90,5 +105,7 @@ def decode(
         options["inputs_tensor"] = inputs_tensor
     if mode in ("beam_search", "beam_sample"):
         logits_processor = type(logits_processor)(map(quick_form, logits_processor))
+    if ranks is not None:
+        logits_processor, stopping_criteria = shared_callbacks(ranks, logits_processor, stopping_criteria)
     prepared = {"logits_processor": logits_processor, "stopping_criteria": stopping_criteria}
     return loop(model, input_ids, **prepared, generation_config=generation_config, **options, **arguments)

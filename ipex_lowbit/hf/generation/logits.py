@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ... import transformers_internals as internals
+from ...backends.ranks import RankGroup
 from ...engine import DecodeBatch, Feed, Sequence, TokenHistory
 from ...errors import Unsupported, WeightsMoved
 from ...fusion.masks import PaddingMask
@@ -43,9 +44,16 @@ class LogitsSource:
     """Making one raises `Unsupported` if the engine cannot serve the model, the cache or the mask."""
 
     def __init__(
-        self, model: Any, ids: Tensor, config: Any, arguments: dict[str, Any], runs_foreign_code: bool
+        self,
+        model: Any,
+        ids: Tensor,
+        config: Any,
+        arguments: dict[str, Any],
+        runs_foreign_code: bool,
+        ranks: RankGroup | None = None,
     ) -> None:
-        """`runs_foreign_code` says whether code of the caller's runs between the steps."""
+        """`runs_foreign_code` says whether code of the caller's runs between the steps. A sharded model has `ranks`."""
+        self.ranks = ranks
         self.model, self.config, self.arguments, self.runs_foreign_code = model, config, arguments, runs_foreign_code
         self.history, self.current = TokenHistory(ids), CurrentPlan(model, runs_foreign_code)
         self.vocabulary = self.current.plan.description.head.out_features

@@ -54,6 +54,8 @@ def sample_loop(source: LogitsSource, processors: Any, criteria: Any, streamer: 
     # A finished row is fed padding, as in stock, only if anyone can see its logits or its cache.
     shows_finished_rows = output.is_dict or source.runs_foreign_code or internals.is_callers_cache(source.cache)
     retires, running = pad_token is not None and not shows_finished_rows, [True] * history.batch
+    if (ranks := source.ranks) is not None:
+        retires = not ranks.any([not retires])[0]
     logits, best, all_run = source.prompt([]), None, True
     while True:
         if best is not None and not output.shows_scores and sampler.accepts(best, history.length):
@@ -64,8 +66,13 @@ def sample_loop(source: LogitsSource, processors: Any, criteria: Any, streamer: 
             tokens = sampler.choose(scores)
         if not all_run and pad_token is not None:
             tokens = [token if each else pad_token for token, each in zip(tokens, running, strict=True)]
+        if ranks is not None:
+            tokens = ranks.first(tokens)
         history.append(tokens)
-        if True in (stopped := stops(history, output.scores)):
+        stopped = stops(history, output.scores)
+        if ranks is not None:
+            stopped = ranks.any(stopped)
+        if True in stopped:
             running, all_run = [each and not stop for each, stop in zip(running, stopped, strict=True)], False
         if streamer is not None:
             streamer.put(torch.tensor(tokens, device="cpu"))
@@ -86,7 +93,7 @@ def lookup_loop(source: LogitsSource, processors: Any, criteria: Any, streamer: 
     )
     drafter = internals.prompt_lookup(source.model, config, history.tensor(), processors, source.arguments)
     source.cache.activate_past_recording(recurrent_states_to_keep=drafter.num_drafting_tokens)
-    sampler = Sampler(draws=bool(config.do_sample))
+    sampler, ranks = Sampler(draws=bool(config.do_sample)), source.ranks
     _, end_tensor = internals.special_tokens(config)
     ends = set() if end_tensor is None else set(end_tensor.tolist())
     while True:
@@ -98,7 +105,8 @@ def lookup_loop(source: LogitsSource, processors: Any, criteria: Any, streamer: 
         for place in range(len(scores)) if processors else ():
             scores[place] = processors(ids[:, : history.length + place], scores[place : place + 1])[0]
         accepted: list[int] = []
-        for token, draft in zip(sampler.choose(scores), [*drafts, None], strict=True):
+        chosen = sampler.choose(scores)
+        for token, draft in zip(chosen if ranks is None else ranks.first(chosen), [*drafts, None], strict=True):
             output.record(*(each[len(accepted) : len(accepted) + 1] for each in (logits, scores)))
             accepted.append(token)
             history.append([token])
@@ -107,5 +115,6 @@ def lookup_loop(source: LogitsSource, processors: Any, criteria: Any, streamer: 
         if streamer is not None:
             streamer.put(torch.tensor([accepted], device="cpu"))
         source.crop(len(drafts) + 1 - len(accepted))
-        if stops(history, output.scores)[0]:
+        stopped = stops(history, output.scores)
+        if (stopped if ranks is None else ranks.any(stopped))[0]:
             return output.finish()
