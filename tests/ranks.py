@@ -1,5 +1,6 @@
 """Processes that stand in for those of `torchrun`. They start once, and run one test function after another."""
 
+import functools
 import multiprocessing
 import os
 import socket
@@ -8,6 +9,7 @@ import warnings
 from multiprocessing import connection
 
 import torch
+import transformers
 from transformers.distributed import DistributedConfig
 
 from ipex_lowbit import FallbackWarning
@@ -34,6 +36,9 @@ def _serve(pipe, environment, core):
     os.environ.update(environment)
     library.PATH = core
     torch.set_num_threads(1)
+    transformers.logging.disable_progress_bar()
+    # transformers makes six process groups for each load and frees none, and their idle threads would pile up.
+    torch.distributed.init_device_mesh = functools.cache(torch.distributed.init_device_mesh)
     while True:
         try:
             function, arguments = pipe.recv()
@@ -66,7 +71,10 @@ class Ranks:
             theirs.close()
 
     def stop(self):
+        for pipe in self.pipes:
+            pipe.close()
         for process in self.processes:
+            process.join(2)
             process.kill()
             process.join()
         self.processes, self.pipes = [], []

@@ -2,7 +2,7 @@
 
 import os
 import runpy
-import socket
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +12,7 @@ import tiny
 import torch
 import transformers
 from PIL import Image
+from ranks import free_port
 from safetensors.torch import load_file
 from skimage import data
 
@@ -32,6 +33,13 @@ def run(monkeypatch, capsys):
         return capsys.readouterr().out
 
     return run
+
+
+def on_two_ranks(name, *arguments):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    command = [*torchrun, f"--master-port={free_port()}", EXAMPLES / name, *arguments]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, env=environment).stdout
 
 
 @pytest.fixture
@@ -98,9 +106,10 @@ def test_internvl(run, cat, tmp_path):
 
 
 def test_phi_on_a_device(run, tmp_path, device, without_triton):
-    tiny.build("phi").save_pretrained(tmp_path)
+    tiny.build("phi").bfloat16().save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
     assert run("phi.py", "--model", tmp_path, "--prompt", "Why?", "--device", device.type).startswith("Why?")
+    assert run.found["model"].dtype == torch.bfloat16
     output, model = run.found["output"].cpu(), run.found["model"].cpu().float()
     logits = tiny.oracle(model)(output[:, :-1]).logits[0, 3:]
     chosen = logits.gather(1, output[0, 4:, None])[:, 0]
@@ -115,23 +124,8 @@ def test_two_ranks_give_the_result_of_one(run, tmp_path, family, count):
     for path in paths:
         Image.fromarray(getattr(data, path.stem)()).save(path)
     run("encode_images.py", *paths, "--model", tmp_path, "--output", tmp_path / "one")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={port}",
-    ]
-    command = [*torchrun, EXAMPLES / "encode_images.py", *paths, "--model", tmp_path, "--output", tmp_path / "two"]
-    assert (
-        "from 2 ranks"
-        in subprocess.run(
-            command, check=True, stdout=subprocess.PIPE, text=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-        ).stdout
-    )
+    output = on_two_ranks("encode_images.py", *paths, "--model", tmp_path, "--output", tmp_path / "two")
+    assert "from 2 ranks" in output
     one, two = (load_file(tmp_path / name)["embeddings"] for name in ("one", "two"))
     assert len(one) == count and not torch.equal(one[0], one[1])
     torch.testing.assert_close(two, one)
@@ -139,3 +133,30 @@ def test_two_ranks_give_the_result_of_one(run, tmp_path, family, count):
     pixels = run.found["prepare"]([Image.open(path) for path in paths], return_tensors="pt")["pixel_values"]
     expected = stock.vision_model(pixels).pooler_output if family == "siglip" else stock(pixels).last_hidden_state[:, 0]
     assert tiny.error(two, expected) < 0.04
+
+
+def test_remote_code_runs_only_when_asked(run, cat, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    stock, folder = tiny.build("intern-vit"), tmp_path / "model"
+    classes = {"AutoConfig": "InternVisionConfig", "AutoModel": "InternVisionModel"}
+    stock.config.auto_map = {auto: f"modeling_intern_vit.{name}" for auto, name in classes.items()}
+    stock.save_pretrained(folder)
+    shutil.copy(sys.modules[type(stock).__module__].__file__, folder)
+    transformers.SiglipImageProcessorPil(size={"height": 28, "width": 28}).save_pretrained(folder)
+    arguments = ("encode_images.py", cat, "--model", folder, "--output", tmp_path / "out")
+    with pytest.raises(ValueError, match="trust_remote_code"):
+        run(*arguments)
+    run(*arguments, "--trust-remote-code")
+    pixels = run.found["prepare"](Image.open(cat), return_tensors="pt")["pixel_values"]
+    assert tiny.error(load_file(tmp_path / "out")["embeddings"], stock(pixels).last_hidden_state[:, 0]) < 0.04
+
+
+def test_two_cards(tmp_path):
+    stock, tokenizer = tiny.build("llama"), tiny.tokenizer()
+    for each in (stock, tokenizer):
+        each.save_pretrained(tmp_path)
+    output = on_two_ranks("two_cards.py", "--model", tmp_path, "--low-bit=fp16", "--prompt=Why?", "--max-new-tokens=8")
+    given = tokenizer.apply_chat_template([{"role": "user", "content": "Why?"}], add_generation_prompt=True)
+    ids = stock.generate(torch.tensor([given["input_ids"]]), max_new_tokens=8)[0, len(given["input_ids"]) :]
+    assert output.startswith(tokenizer.decode(ids, skip_special_tokens=True) + "\nbackend")
+    assert all(each in output for each in ("0 of 2", "2 of 2", "engine")) and "not sharded" not in output

@@ -6,16 +6,17 @@ each other until one gives up, but never add up numbers that do not belong toget
 
 import contextlib
 import threading
+import weakref
 import zlib
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..errors import RankError
+from ..errors import RankError, Unsupported
 
 TIMEOUT = timedelta(minutes=10)  # A rank waits this long for one that is alive and silent.
 FAILURE_TIMEOUT = timedelta(seconds=5)  # A rank that has failed waits this long to tell the others.
@@ -46,13 +47,26 @@ class _Answer(NamedTuple):
 
 
 class RankGroup:
-    """All processes of `torch.distributed`. Making one is a collective."""
+    """All processes of `torch.distributed`."""
+
+    _latest: ClassVar["RankGroup | None"] = None
+
+    @classmethod
+    def join(cls, device: torch.device) -> "RankGroup":
+        """Waits for all ranks. Their models share one group, since each connection costs threads."""
+        latest = cls._latest
+        is_lost = latest is None or not latest._groups or latest._world() is not dist.group.WORLD
+        try:
+            # The default group's timeout is the one that allows for a rank that takes longer to load.
+            dist.all_reduce(lost := torch.tensor([float(is_lost)], device=device))
+        except RuntimeError as error:
+            raise RankError(f"Another rank has died or failed during the load: {error}") from error
+        if lost.item() or latest is None:
+            latest = cls._latest = cls(device)
+        return latest
 
     def __init__(self, device: torch.device) -> None:
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        # The default group's timeout is the one that allows for a rank that takes longer to load.
-        dist.all_reduce(arrived := torch.ones(1, device=device))
-        arrived.cpu()
+        self.rank, self.size, self._world = dist.get_rank(), dist.get_world_size(), weakref.ref(dist.group.WORLD)
         self._groups = {name: dist.new_group(timeout=TIMEOUT, backend="gloo") for name in ("polls", "host")}
         if device.type != "cpu":
             self._groups["device"] = dist.new_group(timeout=TIMEOUT)
@@ -138,11 +152,11 @@ class RankGroup:
     def together(self) -> Iterator[None]:
         """Surrounds a call that all ranks make. If it fails on this rank, it ends with an error on the others too."""
         if not self._lock.acquire(blocking=False):
-            raise RuntimeError("A sharded model serves one thread at a time, and another thread is running it.")
+            raise RuntimeError("Sharded models serve one thread at a time, and another thread is running one.")
         self._depth += 1
         try:
             yield
-        except RankError:
+        except (RankError, Unsupported):  # All ranks know of these.
             raise
         except BaseException:
             if self._depth == 1:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .base import BLOCK, PANEL, Format, ceil_div, pick_rows
+from .blocks import BlockFormat
 from .halves import HalfFormat
 from .k_quants import SUPERBLOCK, KQuantFormat
 from .rotated import RotatedFormat
@@ -24,6 +25,8 @@ def _repacked(format: Any, panels: Tensor, ids: Tensor) -> Tensor:
     rows = format.unpack(panels, ids)
     for scales in (each for each in rows[1:] if each is not None):
         scales[is_zero] = 0
+    if isinstance(format, BlockFormat):  # MXFP4 has no scale of zero.
+        rows.codes[is_zero] = format.nearest_codes(torch.zeros(1, dtype=torch.float32, device=ids.device))
     if isinstance(format, RotatedFormat):
         return format.pack(rows, pick_rows(panels[:, : format.panel_header].view(torch.float32), ids)[:, None])
     return format.pack(rows)

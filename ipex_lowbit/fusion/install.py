@@ -55,7 +55,7 @@ def has_fused_decoder(model: nn.Module) -> bool:
     return False
 
 
-def _mark_bidirectional(layer: nn.Module) -> None:
+def mark_bidirectional(layer: nn.Module) -> None:
     """mllama's vision and cross attention lack `is_causal`, which stock SDPA then takes as true."""
     with contextlib.suppress(Unsupported):
         outs = {each.op.out for each in describe(layer).attentions if not each.op.causal}
@@ -76,7 +76,7 @@ def fuse(model: nn.Module, kv_cache: str | None, keep_float32: bool) -> None:
         if earlier:
             forward.fallbacks = earlier.fallbacks
         vars(layer).update({slot: Bound(forward, layer), "_apply": Bound(forward.apply, layer)})
-        _mark_bidirectional(layer)
+        mark_bidirectional(layer)
     unskipped = {part for each in filter(reads_padding, model.modules()) for part in each.children()}
     for module in model.modules():
         if is_encoder(module) and module not in unskipped:

@@ -51,7 +51,7 @@ def shard(
     release: Callable[[Tensor], None] = lambda tensor: None,
 ) -> None:
     """Keeps this rank's shards of a model in host memory. `finish` and the move to the device must follow."""
-    ranks = RankGroup(device)
+    ranks = RankGroup.join(device)
     with ranks.together():
         plan = plan or plan_shards(model, ranks.rank, ranks.size)
         weights = [

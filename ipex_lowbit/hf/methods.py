@@ -11,9 +11,11 @@ from transformers import GenerationMixin, PreTrainedModel
 from ..backends.xpu import require_device
 from ..fusion.guards import ENGINE_SLOT
 from ..nn.bound import Bound, bound_function
+from ..nn.shards import ranks_of
 from ..quantize.config import LowBitConfig
 from ..transformers_internals import stock_preparation_for
 from .generation import decode, generate, generate_batch
+from .generation.in_step import RANKS
 from .resizing import resize_token_embeddings
 from .saving import save
 
@@ -70,6 +72,8 @@ def _attach(module: nn.Module, methods: dict[str, Callable[..., Any]]) -> None:
 
 def attach(model: nn.Module, config: LowBitConfig) -> None:
     _attach(model, _methods(model))
+    if ranks := ranks_of(model):
+        vars(model)[RANKS] = ranks
     # Other libraries save the transformers models that they wrap, and users save a tower or a base model alone.
     savers: dict[str, Callable[..., Any]] = dict.fromkeys(
         ("save_low_bit", "save_pretrained"), partial(save, config=config)

@@ -1,4 +1,4 @@
-"""Decides which part of each layer a rank holds under tensor parallelism. It changes nothing.
+"""Decides which part of each layer a rank holds under tensor parallelism.
 
 Q, K, V, gate and up are cut along their outputs, and the projections that read them along their inputs. So a sublayer
 needs one sum over ranks.
@@ -18,7 +18,7 @@ from ..formats import BLOCK, Format
 from ..formats.base import ceil_div
 from ..formats.slicing import column_block
 from ..fusion.guards import Guards
-from ..fusion.install import fusable_layers
+from ..fusion.install import fusable_layers, mark_bidirectional
 from ..fusion.layer import SharedByLayers
 from ..fusion.shards import CachedHeads, experts_module, norms_span_heads
 from ..fusion.signature import Signature
@@ -67,6 +67,7 @@ class _Planner:
 
     def add_layer(self, layer: nn.Module) -> None:
         name = self.names[layer]
+        mark_bidirectional(layer)  # The proof needs this, and fusing would do it anyway.
         try:
             description = self.shared.verdicts.require(layer, Guards(layer, self.shared.known_code))[0]
         except Unsupported as why:

@@ -15,6 +15,7 @@ from ...backends.ranks import RankGroup
 from ...engine import Request, Sampler, Scheduler
 from ...errors import FallbackWarning, Unsupported
 from ...fusion.model import CurrentPlan, engine_slot
+from ...fusion.sharded_layer import too_late
 from ...nn.shards import ranks_of
 from .callbacks import StopRule, sampler_of
 from .in_step import on_all_ranks
@@ -87,6 +88,16 @@ class _BatchRun:
         if self.current() is not self.plan:
             raise Unsupported("the model was changed during the call")
 
+    def _step(self) -> list[Request]:
+        if self.ranks is None:
+            self._check_plan()
+            return self.scheduler.step()
+        on_all_ranks(self.ranks, _TOPIC, None, self._check_plan, bool)
+        try:
+            return self.scheduler.step()
+        except Unsupported as why:
+            raise too_late(why) from why
+
     def _request(self, prompt: list[int], number: int) -> Request:
         config, device = copy.copy(self.config), self.plan.device
         new = config.max_new_tokens
@@ -121,12 +132,8 @@ class _BatchRun:
             self.ranks.poll(_TOPIC, [each.prompt for each in outputs])
         with internals.tqdm(total=len(outputs), disable=not progress_bar, unit="request") as progress:
             while self.scheduler:
-                if self.ranks is None:
-                    self._check_plan()
-                else:
-                    on_all_ranks(self.ranks, _TOPIC, None, self._check_plan, bool)
                 before = time.perf_counter()
-                for request in self.scheduler.step():
+                for request in self._step():
                     output, now = outputs[request], time.perf_counter()
                     output.lifespan = (output.lifespan[0] if len(request.tokens) > 1 else before, now)
                     if record_timestamps:

@@ -9,9 +9,16 @@ from torch import Tensor
 from ... import transformers_internals as internals
 from ...errors import Unsupported
 from ...fusion.model import engine_slot
-from ...nn.shards import ranks_of
 from .callbacks import quick_form, runs_foreign_code
-from .in_step import ShardedLogitsSource, facts_of_call, on_all_ranks, one_random_state, prompt_work, shared_callbacks
+from .in_step import (
+    RANKS,
+    ShardedLogitsSource,
+    facts_of_call,
+    on_all_ranks,
+    one_random_state,
+    prompt_work,
+    shared_callbacks,
+)
 from .logits import LogitsSource
 from .loops import lookup_loop, sample_loop
 
@@ -35,7 +42,7 @@ def generate(model: Any, *args: Any, lookahead: int | None = None, **kwargs: Any
     elif kwargs.get("cache_implementation") != "paged":  # That one goes to `generate_batch`.
         slot.loop, slot.reason = "transformers", "the decoding method is one from the Hub"
         kwargs["custom_generate"] = decode
-    if (ranks := ranks_of(model)) is None or kwargs.get("cache_implementation") == "paged":
+    if (ranks := vars(model).get(RANKS)) is None or kwargs.get("cache_implementation") == "paged":
         return type(model).generate(model, *args, **kwargs)
     with one_random_state(ranks, model.device):
         return type(model).generate(model, *args, **kwargs)
@@ -73,13 +80,15 @@ def decode(
     """Has the signature of transformers' own loops."""
     options = {name: arguments.pop(name) for name in _LOOP_ARGUMENTS if name in arguments}
     mode, slot = generation_config.get_generation_mode(options.get("assistant_model")), engine_slot(model)
-    streamer, drafts, ranks = options.get("streamer"), mode == "assisted_generation", ranks_of(model)
+    streamer, drafts, ranks = options.get("streamer"), mode == "assisted_generation", vars(model).get(RANKS)
 
     def engine_source() -> LogitsSource:
         _check_call(generation_config, mode, input_ids, options, arguments)
         is_foreign = runs_foreign_code(logits_processor, stopping_criteria, streamer)
         kind = LogitsSource if ranks is None else ShardedLogitsSource
         source = kind(model, input_ids, generation_config, arguments, is_foreign, ranks)
+        if source.current.plan.engine.stack.ranks is not ranks:
+            raise Unsupported("it was given sharded layers after it was optimized")
         if drafts and not source.engine_takes_prompt:
             raise Unsupported("prompt lookup is given more than token ids")
         if drafts and source.current.plan.engine.stack.recurrents:

@@ -15,6 +15,7 @@ from ...fusion.sharded_layer import too_late
 from .logits import LogitsSource
 
 Result = TypeVar("Result")
+RANKS = "_low_bit_ranks"  # A sharded model keeps its `RankGroup` here, which spares each call a search.
 _SETTINGS = ("do_sample", "num_beams", "prompt_lookup_num_tokens", "prefill_chunk_size", "use_cache")
 
 

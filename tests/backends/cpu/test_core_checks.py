@@ -266,6 +266,22 @@ def test_the_other_ops(name):
     assert calls.run("step") == 0 and not (calls.y == 7).any()
 
 
+def test_shards():
+    calls = Calls(shards=True, qk_norm="width")
+    for reason, many in {
+        "null": [{"partials": None}, {"partial_count": None}],
+        "flag": [{"second.is_shard": 2}, {"first.is_shard": 0}, {"attention.qk_norm_spans_heads": 0}],
+        "size": [{f"attention.{name}_norm_width": size} for name in "qk" for size in (0, -1, *HUGE)],
+        "norm": [{"attention.q_norm.kind": 0}, {"attention.k_norm.kind": 2}],
+    }.items():
+        for changes in many:
+            calls.assert_refused("step", reason, **changes)
+    counts, status = [], 0
+    while (status := calls.run("step", resume=status)) > 0:
+        counts.append(calls.step.count_to_sum.value)
+    assert status == 0 and list(filter(None, counts)) == [3 * 2, 3 * 40, 3 * 40] and not (calls.y == 7).any()
+
+
 def test_sizes_and_pointers_of_a_step():
     options = {"cache": "sym_int8", "outliers": 2, "rotary_dim": 8, "mask": "bool", "padding": True}
     calls = Calls(**options)
