@@ -110,33 +110,6 @@ def test_long_inputs_other_back_ends_and_code_that_needs_whole_tensors(two, tmp_
 # Ways of loading.
 
 
-def _on_a_simulated_card(folder, build_folder):
-    """gloo cannot read the simulator's tensors, so the sums go through the host."""
-    join, add, card = rank_groups.RankGroup.join, rank_groups.RankGroup.sum, torch.device("xpu", 0)
-
-    def through_the_host(group, tensor):
-        add(group, on_host := tensor.cpu())
-        tensor.copy_(on_host)
-
-    load(folder, "llama-biased")  # This starts the process group on the CPU.
-    with pytest.MonkeyPatch.context() as patch, simulated_xpu.running(build_folder, patch):
-        patch.setattr("transformers.distributed.utils._bind_local_device", lambda *_: card)
-        patch.setattr(rank_groups.RankGroup, "join", lambda device: join(torch.device("cpu")))
-        patch.setattr(rank_groups.RankGroup, "sum", through_the_host)
-        for module in ("", ".linear", ".runner"):
-            patch.setattr(f"ipex_lowbit.backends.xpu{module}.why_no_triton", lambda: "switched off")
-        for family, changes in (("llama-biased", BLOCKY), ("intern-vit", HEADS_25)):
-            (model, stock), given = load(folder / family, family, changes), tiny.inputs(family)
-            assert {each.device for each in model.parameters()} == {card}
-            assert worst(tiny.result(model, tiny.on(card, given)), tiny.result(stock, given)) < BOUND
-            tiny.assert_fused(model, "xpu")
-
-
-def test_shards_move_to_their_device_and_run_there(tmp_path, tmp_path_factory, simulator):
-    ranks = Ranks(2)  # The simulator cannot be unloaded, so these processes serve no other test.
-    ranks(_on_a_simulated_card, tmp_path, tmp_path_factory.getbasetemp(), survivors=2)
-
-
 def _assert_shards_of(model, whole, whole_parts=()):
     """The ranks hold the very values of the model that one process loads, and run them fused."""
     shards = {name: shard for name, module in model.named_modules() if (shard := shard_of(module))}
@@ -556,3 +529,33 @@ def _dies(folder):
 
 def test_a_rank_that_dies_ends_the_others(four, tmp_path):
     assert four(_dies, tmp_path, survivors=3) == ["engine"] * 3
+
+
+# A device.
+
+
+def _on_a_simulated_card(folder, build_folder):
+    """gloo cannot read the simulator's tensors, so the sums go through the host."""
+    join, add, card = rank_groups.RankGroup.join, rank_groups.RankGroup.sum, torch.device("xpu", 0)
+
+    def through_the_host(group, tensor):
+        add(group, on_host := tensor.cpu())
+        tensor.copy_(on_host)
+
+    load(folder, "llama-biased")  # This starts the process group on the CPU.
+    with pytest.MonkeyPatch.context() as patch, simulated_xpu.running(build_folder, patch):
+        patch.setattr("transformers.distributed.utils._bind_local_device", lambda *_: card)
+        patch.setattr(rank_groups.RankGroup, "join", lambda device: join(torch.device("cpu")))
+        patch.setattr(rank_groups.RankGroup, "sum", through_the_host)
+        for module in ("", ".linear", ".runner"):
+            patch.setattr(f"ipex_lowbit.backends.xpu{module}.why_no_triton", lambda: "switched off")
+        for family, changes in (("llama-biased", BLOCKY), ("intern-vit", HEADS_25)):
+            (model, stock), given = load(folder / family, family, changes), tiny.inputs(family)
+            assert {each.device for each in model.parameters()} == {card}
+            assert worst(tiny.result(model, tiny.on(card, given)), tiny.result(stock, given)) < BOUND
+            tiny.assert_fused(model, "xpu")
+
+
+def test_shards_move_to_their_device_and_run_there(two, tmp_path, tmp_path_factory, simulator):
+    """The simulator cannot be unloaded, so the ranks end with this test."""
+    two(_on_a_simulated_card, tmp_path, tmp_path_factory.getbasetemp(), survivors=2)
