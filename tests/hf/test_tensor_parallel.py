@@ -91,8 +91,8 @@ def _attention_that_needs_whole_tensors(self, x):
 
 
 def _long_images(folder):
-    """The core takes these tokens in several chunks. Rank 1 runs plain torch, and must make the same sums."""
-    with only_on(1, without_core):
+    """The core takes these tokens in several chunks, on three threads. Rank 1 runs plain torch, and must make the same sums."""
+    with only_on(1, without_core), mock.patch.object(torch, "get_num_threads", lambda: 3):
         model, stock = load(folder, "intern-vit", HEADS_25)
         pixels = tiny.pixels(2, 3, 105, 105)
         assert worst(model(pixels).last_hidden_state, stock(pixels).last_hidden_state) < BOUND
@@ -248,6 +248,11 @@ def _refusals(folder):
             action()
     assert error_of(model, stock, "llama") < BOUND
 
+    adapter = folder / f"adapter-{rank()}"
+    peft.get_peft_model(tf.AutoModelForCausalLM.from_pretrained(folder), lora).save_pretrained(adapter)
+    with pytest.raises(ValueError, match=r"q_proj is sharded.*LoRA"):
+        AutoModelForCausalLM.from_pretrained(adapter, load_in_low_bit="fp16", **sharded())
+
     for kind in (AutoModelForCausalLM, tf.AutoModelForCausalLM):
         low_bit = functools.partial(kind.from_pretrained, folder, quantization_config=LowBitConfig())
         for cause, options in (
@@ -378,11 +383,12 @@ def _sampling(folder):
         (batch, {"top_k": 0, "eos_token_id": list(range(2, 30))}, "engine"),
         (one, {"prompt_lookup_num_tokens": 3}, "engine"),
         (batch, {"num_beams": 2}, "transformers"),
+        (one, {"assistant_model": tiny.build("llama")}, "transformers"),
         (batch, {"cache_implementation": "static"}, "transformers"),
         (batch, {"use_cache": False}, "transformers"),
     ):
         torch.manual_seed(0)
-        expected = stock.generate(**given, **draws | options)
+        expected = stock.generate(**given, **draws | copy.deepcopy(options))
         torch.manual_seed(rank())
         before = torch.get_rng_state()
         with falling_back():
