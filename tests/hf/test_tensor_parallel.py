@@ -91,7 +91,7 @@ def _attention_that_needs_whole_tensors(self, x):
 
 
 def _long_images(folder):
-    """The core takes these tokens in several chunks, on three threads. Rank 1 runs plain torch, and must make the same sums."""
+    """The core takes these tokens in chunks, on three threads. Rank 1 runs plain torch, and makes the same sums."""
     with only_on(1, without_core), mock.patch.object(torch, "get_num_threads", lambda: 3):
         model, stock = load(folder, "intern-vit", HEADS_25)
         pixels = tiny.pixels(2, 3, 105, 105)
