@@ -1,6 +1,7 @@
 """Compares each fast path with the reference before its first use, since this project could not test every device."""
 
 import os
+import re
 import threading
 import warnings
 from collections.abc import Callable
@@ -10,9 +11,11 @@ from torch import Tensor
 
 from ..errors import FallbackWarning
 
-# Sixteen-bit results are within 1e-3, relative both to their norm and to their largest element. A wrong layout, sign or
-# scale is far outside this tolerance.
+# Float16 results are within 1e-3 and bfloat16 ones within 8e-3, relative both to their norm and to their largest
+# element. A wrong layout, sign or scale is far outside this tolerance.
 _TOLERANCE = 1e-2
+_COMPLAINT = re.compile(r"error|not found|no such file|cannot (find|open)", re.IGNORECASE)
+_MOST_LINES = 6
 lock = threading.RLock()  # This lock is held while a self-test runs, and while GPU weights are repacked or used.
 # This maps each path and device tried so far to what went wrong, or to None.
 verdicts: dict[tuple[str, torch.device], str | None] = {}
@@ -35,9 +38,30 @@ def sample(*shape: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)), dtype=torch.float32, device="cpu")
 
 
-def _problem(compare: Comparison) -> str | None:
+def _summary(error: BaseException) -> str:
+    """The first line of an error and of its causes, and the lines in which a compiler says what it lacks."""
+    lines: list[str] = []
+    cause: BaseException | None = error
+    while cause is not None and len(lines) < 100:
+        outputs = (getattr(cause, name, None) or "" for name in ("stderr", "output"))
+        texts = [
+            str(cause),
+            *(each.decode(errors="replace") if isinstance(each, bytes) else str(each) for each in outputs),
+        ]
+        first, *rest = "\n".join(texts).strip().splitlines() or [""]
+        lines += [first, *filter(_COMPLAINT.search, rest)]
+        cause = cause.__cause__
+    return " | ".join(_shortened(" ".join(each.split())) for each in list(dict.fromkeys(lines))[:_MOST_LINES])
+
+
+def _shortened(line: str) -> str:
+    """A compiler's line starts with a long path or command, and ends with the reason."""
+    return line if len(line) <= 300 else f"{line[:120]} ... {line[-175:]}"
+
+
+def _problem(compare: Comparison, device: torch.device) -> str | None:
     try:
-        with torch.no_grad():
+        with torch.no_grad(), torch.autocast(device.type, enabled=False):
             for got, expected in compare():
                 got, expected = got.cpu().float(), expected.cpu().float()
                 if got.shape != expected.shape:
@@ -47,26 +71,31 @@ def _problem(compare: Comparison) -> str | None:
                 if not error <= _TOLERANCE:
                     return f"its result is off by {error:.1e}"
     except Exception as error:  # A missing op, a failed compile and a driver fault all rule the path out.
-        return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+        return f"{type(error).__name__}: {_summary(error)}"
     return None
 
 
-def verified(path: str, device: torch.device, compare: Comparison) -> bool:
+def verified(path: str, device: torch.device, compare: Comparison, advice: str = "") -> bool:
     """Returns whether a path passes its self-test, which runs once for each path and device.
 
-    `compare` returns pairs of results and expected results.
+    `compare` returns pairs of results and expected results. The `advice` follows what went wrong.
     """
     if (path, device) not in verdicts:
         with lock:
             if (path, device) not in verdicts:
-                problem = verdicts[path, device] = _problem(compare)
-                if problem:
-                    warnings.warn(
-                        f"{path} failed its self-test on {device} ({problem}). A slower path runs.",
-                        FallbackWarning,
-                        stacklevel=2,
-                    )
+                verify_again(path, device, compare, advice)
     return verdicts[path, device] is None
+
+
+def verify_again(path: str, device: torch.device, compare: Comparison, advice: str = "") -> bool:
+    """Runs a self-test whatever the earlier verdict, for a path that is tested on each of its first uses."""
+    problem = _problem(compare, device)
+    verdicts[path, device] = problem = problem and f"{problem}{advice and '. '}{advice}"
+    if problem:
+        warnings.warn(
+            f"{path} failed its self-test on {device} ({problem}). A slower path runs.", FallbackWarning, stacklevel=3
+        )
+    return not problem
 
 
 def failures(device: torch.device) -> list[str]:

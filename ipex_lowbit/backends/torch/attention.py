@@ -1,10 +1,13 @@
 """Attention on SDPA, with the masks, the softcap and the sinks that SDPA does not make itself."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...spec import Attention
+from ..verification import sample, verified
 
 _QUERIES_AT_ONCE = 256  # Bounds the masks and scores that are made here.
 
@@ -21,7 +24,7 @@ def attend(
     window = op.window if mask is None and not op.is_cross and op.window and keys > op.window else None
     if mask is not None and mask.is_floating_point() and mask.dtype != q.dtype:
         mask = mask.to(q.dtype)
-    suits_sdpa = not op.softcap and op.sinks is None
+    suits_sdpa = not op.softcap and op.sinks is None and _sdpa_serves(q, k, mask)
     if suits_sdpa and not window and visible is None and (not causal or tokens in (1, keys)):
         return _sdpa(op, q, k, v, mask, causal and tokens > 1)
     parts = []
@@ -57,8 +60,43 @@ def mask_between(
 
 
 def _sdpa(op: Attention, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool = False) -> Tensor:
+    if mask is not None and mask.ndim == 4 and mask.shape[:2] == (1, 1):
+        mask = mask[0, 0]  # With heads of 64, a mask of rank 4 has lost an Intel GPU (pytorch issue 195319).
     grouped = q.shape[1] != k.shape[1]
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=op.scale, enable_gqa=grouped)
+
+
+def _sdpa_serves(q: Tensor, k: Tensor, mask: Tensor | None) -> bool:
+    """On a GPU, SDPA is one of several kernels, which the dtype and the heads choose."""
+    if q.device.type not in ("xpu", "cuda"):
+        return True
+    # A mask for each head has rank 4, and beside grouped queries it raises (torch-xpu-ops issue 5090).
+    if q.device.type == "xpu" and mask is not None and mask.shape[:-2].numel() > 1:
+        return False
+    group, dim, dtype = q.shape[1] // k.shape[1], q.shape[3], q.dtype
+    path = f"SDPA ({str(dtype).removeprefix('torch.')}, heads of {dim} in groups of {group})"
+    return verified(path, q.device, lambda: _compare_sdpa(group, dim, dtype, q.device))
+
+
+def _compare_sdpa(group: int, dim: int, dtype: torch.dtype, device: torch.device) -> list[tuple[Tensor, Tensor]]:
+    """The queries and the keys both pass the kernel's first tile, and the mask hides every key from one query."""
+    op, keys = Attention((), nn.Identity(), dim, dim**-0.5, causal=False), 150
+    q, k, v = (
+        each.transpose(1, 2) for each in sample(1, keys, 2 * group + 4, dim).to(dtype).split([2 * group, 2, 2], 2)
+    )
+    seen = (sample(21, keys) > -1) & (torch.arange(21, device="cpu")[:, None] > 0)
+    pairs = []
+    for tokens, mask, causal in (
+        (keys, None, True),
+        (1, None, False),
+        (21, seen, False),
+        (21, sample(21, keys).to(dtype), False),
+    ):
+        given = q[:, :, :tokens], k, v, mask
+        on_device: list[Any] = [None if each is None else each.to(device) for each in given]
+        exact: list[Any] = [each.float() if each is not None and each.is_floating_point() else each for each in given]
+        pairs.append((_sdpa(op, *on_device, causal=causal), _sdpa(op, *exact, causal=causal)))  # type: ignore[misc]
+    return pairs
 
 
 def _by_matmuls(op: Attention, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
