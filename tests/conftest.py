@@ -89,8 +89,16 @@ def with_triton():
 
 @pytest.fixture
 def without_triton(monkeypatch):
-    for module in ("", ".linear", ".runner"):
+    for module in ("", ".device"):
         monkeypatch.setattr(f"ipex_lowbit.backends.xpu{module}.why_no_triton", lambda: "switched off")
+
+
+@pytest.fixture
+def counter(simulator, with_triton, untested_paths, monkeypatch):
+    """The simulator, on which Triton's kernels are counted and not run, and every self-test passes."""
+    monkeypatch.setattr(simulated_xpu, "interpret", simulated_xpu.skip_kernel)
+    monkeypatch.setattr(verification, "_problem", lambda *args: None)
+    return simulator
 
 
 @pytest.fixture

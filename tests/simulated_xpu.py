@@ -1,17 +1,23 @@
-"""A device that says it is "xpu" and computes on the CPU. It proves routing and layouts, and says nothing of speed."""
+"""A device that says it is "xpu" and computes on the CPU. It proves routing and layouts, and says nothing of speed.
+
+It refuses what PyTorch's sources and issue tracker say that an Intel GPU refuses.
+"""
 
 import contextlib
 import ctypes
+import dataclasses
 import functools
 import subprocess
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
+import pytest
 import torch
 import torch.nn.functional as F
 from accelerate.utils import is_xpu_available
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ipex_lowbit.backends.xpu.device import kernels, why_no_triton
@@ -20,6 +26,7 @@ from ipex_lowbit.nn.readonly import ReadOnly
 aten = torch.ops.aten
 XPU, CPU = torch.device("xpu", 0), torch.device("cpu")
 SYNCS = (aten._local_scalar_dense, aten.nonzero, aten.equal, aten.masked_select)
+LARGEST_ALLOCATION = 4 << 30
 FREE = (aten.empty, aten.new_empty, aten.empty_like, aten.empty_strided, aten._unsafe_view)
 
 
@@ -45,6 +52,63 @@ class OnXpu(torch.Tensor):
         return Ops(Counter()).__torch_dispatch__(func, types, args, kwargs)
 
 
+class Graph:
+    """Records launches with their arguments as they are, as a real one does, and refuses what cannot be recorded."""
+
+    recording = None
+
+    def __init__(self, counts):
+        self.counts, self.calls = counts, []
+
+    def capture_begin(self, pool=None):
+        assert Stream.current is not Stream.default and Graph.recording is None
+        Graph.recording = self
+        self.counts["captures"] += 1
+
+    def capture_end(self):
+        Graph.recording = None
+
+    def pool(self):
+        return id(self)
+
+    def replay(self):
+        self.counts.update(["launches", "replays"])
+        for call in self.calls:
+            call()
+
+    def record(self, run, args, kwargs, result):
+        def call():
+            for old, new in zip(tree_leaves(result), tree_leaves(run(*args, **kwargs)), strict=True):
+                old.copy_(new)
+
+        self.calls.append(call)
+        for each in tree_leaves(result):  # Nothing runs while a graph is recorded.
+            if each.is_floating_point():
+                each.fill_(torch.nan)
+
+
+class Stream:
+    def __init__(self, device=None):
+        pass
+
+    def wait_stream(self, other):
+        pass
+
+    def synchronize(self):
+        assert Graph.recording is None
+
+    @contextlib.contextmanager
+    def used(self):
+        before, Stream.current = Stream.current, self
+        try:
+            yield
+        finally:
+            Stream.current = before
+
+
+Stream.current = Stream.default = Stream()
+
+
 def to_host(values):
     return tree_map_only(OnXpu, lambda tensor: tensor.host, values)
 
@@ -58,6 +122,14 @@ def int4_matmul(x, w, group, scale, zero):
     assert all(each.is_contiguous() for each in (x, w, scale, zero))
     codes = (w[..., None] >> torch.arange(0, 32, 4) & 15).view(rows, -1, group)
     return (x.float() @ ((codes - zero.T[..., None]) * scale.T[..., None].float()).flatten(1).T).to(x.dtype)
+
+
+def check_sdpa(q, k, mask, is_causal, enable_gqa):
+    assert Graph.recording is None, "fused SDPA cannot be recorded"
+    if mask is not None:
+        assert isinstance(mask, OnXpu) and not is_causal
+        assert not (mask.ndim == 4 and q.shape[3] == 64 and q.shape[2] > 16 and k.shape[2] > 128), "the device is lost"
+        assert not (enable_gqa and mask.ndim == 4 and mask.shape[1] > 1), "partition compile failed"
 
 
 class Ops(TorchDispatchMode):
@@ -80,11 +152,20 @@ class Ops(TorchDispatchMode):
                 raise RuntimeError(f"Expected all tensors to be on the same device in {func}")
         if to_xpu and "device" in kwargs:
             kwargs["device"] = CPU
-        self.counts["syncs"] += op in SYNCS or not to_xpu
-        self.counts["launches"] += not (func.is_view or op in FREE or op in SYNCS)
+        from_host = any(not isinstance(each, OnXpu) and each.ndim for each in tensors)
+        blocks = op in (aten.copy_, aten._to_copy) and not (kwargs.get("non_blocking") or args[2:] == (True,))
+        launches = not (func.is_view or op in FREE or op in SYNCS)
+        if Graph.recording and (op in SYNCS or not to_xpu or from_host):
+            raise RuntimeError(f"{func} involves the host, and cannot be recorded in a graph")
+        self.counts["syncs"] += op in SYNCS or not to_xpu or (from_host and blocks)
+        self.counts["launches"] += launches
         self.counts[op.__name__] += 1
         run = int4_matmul if op.__name__ == "_weight_int4pack_mm_with_scales_and_zeros" else func
         result = run(*to_host(args), **to_host(kwargs))
+        if op is aten.empty and result.nbytes >= LARGEST_ALLOCATION:
+            raise torch.OutOfMemoryError(f"An Arc A770 cannot allocate {result.nbytes} bytes at once")
+        if Graph.recording and launches:
+            Graph.recording.record(run, to_host(args), to_host(kwargs), result)
         if func._schema.is_mutable:
             return kwargs.get("out", args[0])
         return tree_map_only(torch.Tensor, OnXpu, result) if to_xpu else result
@@ -103,24 +184,26 @@ class Functions(TorchFunctionMode):
             return func(*to_host(args), **kwargs | {"device": CPU}).to(XPU)
         if not args or not isinstance(args[0], OnXpu):
             return func(*args, **kwargs)
+        if func is torch.Tensor.data_ptr:
+            return args[0].host.data_ptr()
         if func is torch.Tensor.tolist:
             return args[0].cpu().tolist()
         if func in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
-            index = (
-                tuple(torch.tensor(each) if isinstance(each, list) else each for each in args[1])
-                if isinstance(args[1], tuple)
-                else args[1]
-            )
+            index = args[1] if isinstance(args[1], tuple) else (args[1],)
+            index = tuple(torch.tensor(each) if isinstance(each, list) else each for each in index)
             value = [
                 each if isinstance(each, torch.Tensor) else torch.tensor(each, dtype=args[0].dtype) for each in args[2:]
             ]
             return func(args[0], index, *value)
         if func is F.scaled_dot_product_attention:
             mask = args[3] if len(args) > 3 else kwargs.get("attn_mask")
-            assert mask is None or (isinstance(mask, OnXpu) and not kwargs.get("is_causal"))
+            check_sdpa(*args[:2], mask, **{name: kwargs.get(name) for name in ("is_causal", "enable_gqa")})
         if func in (F.scaled_dot_product_attention, F.rms_norm, F.layer_norm, F.conv2d):
-            self.counts["launches"] += 1
-            return OnXpu(func(*to_host(args), **to_host(kwargs)))
+            self.counts.update(["launches", func.__name__])
+            result = func(*to_host(args), **to_host(kwargs))
+            if Graph.recording:
+                Graph.recording.record(func, to_host(args), to_host(kwargs), result)
+            return OnXpu(result)
         return func(*args, **kwargs)
 
 
@@ -136,8 +219,36 @@ def register_device_guard(folder):
     ctypes.CDLL(str(library))
 
 
+def skip_kernel(kernel, grid, args, named):
+    """Stands in for `interpret` where only the launches matter. The result is zeros, so that it repeats."""
+    args[0].zero_()
+
+
+def interpret(kernel, grid, args, named):
+    """Spares Triton's interpreter two chores that change no result, and take most of its time.
+
+    It would compute every integer twice for an assertion that is switched off, and patch the language again for each
+    call of a helper.
+    """
+    from triton.runtime import interpreter
+
+    patch_language, patched = interpreter._patch_lang, set()
+
+    def patch_once(function):
+        if (package := function.__module__.partition(".")[0]) not in patched:
+            patched.add(package)
+            return patch_language(function)
+
+    builder = interpreter.interpreter_builder
+    with pytest.MonkeyPatch.context() as patch, _disable_current_modes(), torch._C.DisableTorchFunction():
+        patch.setattr(interpreter, "_patch_lang", patch_once)
+        patch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+        kernel[grid](*args, **named)
+
+
 @contextlib.contextmanager
 def running(folder, monkeypatch):
+    """Yields the counts of launches, syncs and ops."""
     register_device_guard(folder)
     stand_ins = {
         "_lazy_init": None,
@@ -148,7 +259,7 @@ def running(folder, monkeypatch):
     }
     stand_ins |= {
         "_maybe_exchange_device": 0,
-        "get_device_name": "simulated",
+        "get_device_properties": SimpleNamespace(name="simulated", driver_version="1.2.3", uuid="serial-77"),
         "manual_seed_all": None,
         "empty_cache": None,
     }
@@ -159,11 +270,19 @@ def running(folder, monkeypatch):
     monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")  # The modes below hold for this thread only.
     counts = Counter()
 
-    def launch(kernel, grid, *args, **constants):
-        assert all(isinstance(each, OnXpu) for each in args if isinstance(each, torch.Tensor))
+    def launch(kernel, grid, *args, **named):
+        assert all(isinstance(each, OnXpu) for each in (*args, *named.values()) if isinstance(each, torch.Tensor))
         counts.update(["launches", kernel.fn.__name__])
-        kernel[grid](*to_host(args), **constants)
+        call = functools.partial(interpret, kernel, grid, to_host(args), to_host(named))
+        Graph.recording.calls.append(call) if Graph.recording else call()
 
+    for name, value in {
+        "XPUGraph": functools.partial(Graph, counts),
+        "Stream": Stream,
+        "stream": Stream.used,
+        "current_stream": lambda device=None: Stream.current,
+    }.items():
+        monkeypatch.setattr(torch.xpu, name, value, raising=False)
     if not why_no_triton():
         monkeypatch.setattr(kernels().launcher, "launch", launch)
     is_xpu_available.cache_clear()  # accelerate remembers the answer from other tests.

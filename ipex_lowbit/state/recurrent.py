@@ -8,6 +8,16 @@ from ..spec import Recurrent
 _ROW_MULTIPLE = 16
 
 
+def row_size(op: Recurrent) -> int:
+    """The numbers in a stored row of a delta net's matrix."""
+    return -(-op.matrix_shape[2] // _ROW_MULTIPLE) * _ROW_MULTIPLE
+
+
+def snapshot_size(op: Recurrent) -> int:
+    heads, rows, _ = op.matrix_shape
+    return op.taps * op.channels + heads * rows * row_size(op)
+
+
 class RecurrentState:
     """A ring of float32 snapshots of the convolution's last inputs and of a delta net's matrices.
 
@@ -18,11 +28,9 @@ class RecurrentState:
     def __init__(self, op: Recurrent, device: torch.device, keep: int = 1, length: int = 0) -> None:
         self.keep, self.length, self.origin = keep, length, length
         self._conv_shape, self._matrix_shape = (op.taps, op.channels), op.matrix_shape
-        heads, rows, columns = op.matrix_shape
-        self._row_size = -(-columns // _ROW_MULTIPLE) * _ROW_MULTIPLE
+        self._row_size = row_size(op)
         with torch.inference_mode(False):
-            size = op.taps * op.channels + heads * rows * self._row_size
-            self.snapshots = torch.empty(keep + 1, size, dtype=torch.float32, device=device)
+            self.snapshots = torch.empty(keep + 1, snapshot_size(op), dtype=torch.float32, device=device)
             self.snapshots[0] = 0
         self._step_start, self._unkept = length, 0
 
@@ -35,10 +43,15 @@ class RecurrentState:
         self._settle()
         self._unkept = max(tokens - self.keep, 0)
 
+    @property
+    def current(self) -> int:
+        """The number of the snapshot that the next step reads."""
+        self._settle()
+        return (self.length - self.origin) % len(self.snapshots)
+
     def snapshot(self, ahead: int = 0) -> tuple[Tensor, Tensor]:
         """Views of the [taps, channels] inputs and the [heads, key_dim, value_dim] matrices, that many snapshots on."""
-        self._settle()
         (taps, channels), (heads, rows, columns) = self._conv_shape, self._matrix_shape
-        numbers = self.snapshots[(self.length - self.origin + ahead) % len(self.snapshots)]
+        numbers = self.snapshots[(self.current + ahead) % len(self.snapshots)]
         matrices = numbers[taps * channels :].view(heads, rows, self._row_size)
         return numbers[: taps * channels].view(taps, channels), matrices[..., :columns]

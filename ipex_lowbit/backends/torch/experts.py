@@ -31,15 +31,20 @@ def _multiply(op: Experts, stack: Tensor, biases: Tensor | None, expert: int, x:
     return y if biases is None else y + biases[expert].to(y.dtype)
 
 
-def _activate(op: Experts, name: str, inner: Tensor) -> Tensor:
-    if op.gate is None:
-        return ACTIVATIONS[name](inner)
-    gate, up = inner.chunk(2, -1) if op.gate == "packed" else (inner[:, ::2], inner[:, 1::2])
-    if not isinstance(op.activation, ClampedSwiGLU):
-        return ACTIVATIONS[name](gate) * up
-    limit, sharpness = op.activation
+def activated(activation: str | ClampedSwiGLU, gate: Tensor, up: Tensor | None) -> Tensor:
+    if isinstance(activation, str):
+        return ACTIVATIONS[activation](gate) if up is None else ACTIVATIONS[activation](gate) * up
+    assert up is not None
+    limit, sharpness = activation
     gate = gate.clamp_max(limit)
     return gate * torch.sigmoid(gate * sharpness) * (up.clamp(-limit, limit) + 1)
+
+
+def _activate(op: Experts, name: str, inner: Tensor) -> Tensor:
+    if op.gate is None:
+        return activated(name, inner, None)
+    gate, up = inner.chunk(2, -1) if op.gate == "packed" else (inner[:, ::2], inner[:, 1::2])
+    return activated(op.activation if isinstance(op.activation, ClampedSwiGLU) else name, gate, up)
 
 
 def run_experts(op: Experts, activation: str, x: Tensor, logits: Tensor) -> Tensor:

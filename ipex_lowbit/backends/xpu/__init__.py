@@ -1,7 +1,7 @@
-"""The GPU back end: the torch runner over oneDNN's matmuls and Triton kernels. All but oneDNN also serves cuda."""
+"""The GPU back end: oneDNN's matmuls, Triton kernels, and graphs that replay them. All but oneDNN also serves cuda."""
 
-from .device import require_device, serves, why_no_triton
+from .device import notes, require_device, serves, why_no_triton
 from .linear import embedding, project
 from .runner import DeviceRunner
 
-__all__ = ["DeviceRunner", "embedding", "project", "require_device", "serves", "why_no_triton"]
+__all__ = ["DeviceRunner", "embedding", "notes", "project", "require_device", "serves", "why_no_triton"]

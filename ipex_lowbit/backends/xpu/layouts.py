@@ -16,11 +16,14 @@ from ...formats import PANEL, Format
 from ...formats.base import ceil_div
 from .. import verification
 
+GEMV_TOKENS = 8  # Up to this many tokens are bound by the reading of the weights.
+
 
 class Matrix(ABC):
     """Holds whole panels of one format in a device's layout. Its main tensor, `data`, is ordered by row."""
 
     data: Tensor
+    token_counts: tuple[int, ...]  # Its self-test multiplies these numbers of tokens, one for each of its ways.
 
     def __init__(self, format: Format, panels: Tensor, cols: int) -> None:
         self.format, self.cols, self.rows = format, cols, len(panels) * PANEL
@@ -30,20 +33,26 @@ class Matrix(ABC):
         """Returns the given rows in the stored layout."""
 
     @abstractmethod
-    def lookup(self, ids: Tensor) -> Tensor:
-        """Returns the rows `ids` as floats, with their padding."""
+    def lookup(self, ids: Tensor, first_row: int, dtype: torch.dtype) -> Tensor:
+        """Returns the rows `ids`, counted from `first_row`."""
 
     @abstractmethod
     def multiply(self, x: Tensor, rows: slice, linear: Any) -> Tensor:
-        """Multiplies [tokens, cols] by the given rows. `linear` is the layer that owns the first of them."""
+        """Multiplies [tokens, cols] by the given rows. `linear` is the layer that owns the first of them.
+
+        A rotated format takes inputs that are rotated already.
+        """
 
 
 class MergedBuffer:
     """Holds several packed matrices, its members, as consecutive rows of one matrix in a device's layout."""
 
+    repacks = 0  # This counts the times that any matrix has changed its memory, after which a graph is stale.
+
     def __init__(self, members: Sequence[Any], layout: type[Matrix]) -> None:
         format, cols, end = members[0].format, members[0].cols, 0
         self.spans = list[slice]()
+        MergedBuffer.repacks += 1
         with torch.inference_mode(False), torch.no_grad():
             self.matrix = layout(format, torch.cat([format.panels(each.packed(), cols) for each in members]), cols)
             data = self.matrix.data.view(self.matrix.rows, -1)
@@ -55,21 +64,18 @@ class MergedBuffer:
         """Converts a member back to the stored layout, and returns its bytes."""
         with verification.lock, torch.inference_mode(False), torch.no_grad():
             if member.merged is self:
+                MergedBuffer.repacks += 1
                 panels = self.matrix.panels(self.spans[member.merged_index])
                 member.data, member.merged = member.format.from_panels(panels, member.rows, member.cols), None
             return member.packed()
 
-    def project(self, linears: Sequence[Any], x: Tensor) -> Tensor:
-        """Returns the outputs of consecutive members side by side, without biases."""
+    def project(self, linears: Sequence[Any], x: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Returns the outputs of consecutive members with their padding, and a view of each one's own."""
         spans = [self.spans[linear.matrix.merged_index] for linear in linears]
         first = spans[0].start
         y = self.matrix.multiply(x, slice(first, spans[-1].stop), linears[0])
-        if not any(linear.out_features % PANEL for linear in linears):
-            return y
-        return torch.cat(
-            [y.narrow(1, span.start - first, linear.out_features) for linear, span in zip(linears, spans, strict=True)],
-            1,
-        )
+        pairs = zip(linears, spans, strict=True)
+        return y, [y.narrow(1, span.start - first, linear.out_features) for linear, span in pairs]
 
 
 def shared_buffer(modules: Sequence[Any]) -> MergedBuffer | None:

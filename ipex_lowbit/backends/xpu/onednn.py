@@ -11,9 +11,13 @@ from torch import Tensor
 
 from ...formats import BLOCK, PANEL, BlockFormat, Codes, Format
 from ...torch_internals import int4_matmul, int8_matmul
-from ..torch.linear import round_tokens
-from .layouts import Matrix
+from ..torch.linear import joined, round_tokens
+from .device import kernels, why_no_int8_matmul
+from .layouts import GEMV_TOKENS, Matrix
 
+_HALVES = (torch.float16, torch.bfloat16)
+# Two matmuls of nibbles double the arithmetic. Past this many tokens, that outweighs decoding the weights in torch.
+_MOST_TOKENS_TWICE = 512
 # Matrices of the same format and shape share one tensor of zero points.
 _zero_points: weakref.WeakValueDictionary[Any, Tensor] = weakref.WeakValueDictionary()
 
@@ -46,8 +50,17 @@ class _RepackedMatrix(Matrix):
             ]
         )
 
-    def lookup(self, ids: Tensor) -> Tensor:
-        return self.format.weights(self.codes(ids))
+    def lookup(self, ids: Tensor, first_row: int, dtype: torch.dtype) -> Tensor:
+        return self.decoded(ids + first_row if first_row else ids, dtype)[:, : self.cols]
+
+    def decoded(self, rows: slice | Tensor, dtype: torch.dtype) -> Tensor:
+        return self.format.weights(self.codes(rows)).to(dtype)
+
+    def multiply_decoded(self, x: Tensor, rows: slice) -> Tensor:
+        """Multiplies padded inputs by a stock matmul, with a bounded part of the weights as floats at a time."""
+        step = 4 * self.format.rows_at_once(self.cols)
+        parts = (slice(first, min(first + step, rows.stop)) for first in range(rows.start, rows.stop, step))
+        return joined([F.linear(x, self.decoded(part, x.dtype)) for part in parts], 1)
 
 
 class Int4Matrix(_RepackedMatrix):
@@ -56,6 +69,8 @@ class Int4Matrix(_RepackedMatrix):
     asym_int4 adds its minimums times the activations' block sums. A sym_int8 row is two rows with one scale: the high
     nibbles with zero point 8, which count sixteen times, and the low nibbles with zero point 0.
     """
+
+    token_counts: tuple[int, ...] = (1, 19)
 
     def __init__(self, format: Format, panels: Tensor, cols: int) -> None:
         super().__init__(format, panels, cols)
@@ -70,34 +85,73 @@ class Int4Matrix(_RepackedMatrix):
         self.data, scales, *minimums = _convert_in_parts(format, panels, cols, convert)
         self.scales = scales.T[..., None].expand(-1, -1, self.nibbles_per_code).flatten(1).contiguous()
         self.minimums = minimums[0].T.contiguous() if minimums else None
+        self._factors: dict[torch.dtype, tuple[Tensor, Tensor | None]] = {}
         zeros = torch.tensor([0] if minimums else [8, 0][: self.nibbles_per_code], dtype=torch.int8, device="cpu")
         repeated = zeros.to(panels.device).repeat(len(self.scales), self.rows)
         self.zeros = _zero_points.setdefault((format.name, self.scales.shape, panels.device), repeated)
 
-    def codes(self, rows: slice | Tensor) -> Codes:
+    def factors(self, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+        """Returns the scales and the minimums for activations of `dtype`, which the op wants them to have.
+
+        Rounding them to bfloat16 cannot be undone, so the exact ones then wait on the host for a save or a move.
+        """
+        dtype, device = torch.bfloat16 if dtype == torch.bfloat16 else torch.float16, self.data.device
+        if dtype not in self._factors:
+            with torch.inference_mode(False):
+                minimums = None if self.minimums is None else self.minimums.to(device, dtype)
+                self._factors[dtype] = self.scales.to(device, dtype), minimums
+                if torch.float16 not in self._factors:
+                    self.scales, self.minimums = (
+                        self.scales.cpu(),
+                        None if self.minimums is None else self.minimums.cpu(),
+                    )
+        return self._factors[dtype]
+
+    def codes(self, rows: slice | Tensor, factors: tuple[Tensor, Tensor | None] | None = None) -> Codes:
         stored = self.data.view(torch.uint8).view(self.rows, self.nibbles_per_code, -1)[rows]
         nibbles = torch.stack([stored & 15, stored >> 4], -1).flatten(2)
         codes = (nibbles[:, 0] << 4) | nibbles[:, 1] if self.nibbles_per_code == 2 else nibbles[:, 0]
-        minimums = None if self.minimums is None else self.minimums.T[rows]
-        return Codes(codes.unflatten(1, (-1, BLOCK)), self.scales.T[:: self.nibbles_per_code][rows], minimums)
+        scales, minimums = factors or (self.scales, self.minimums)
+        return Codes(
+            codes.unflatten(1, (-1, BLOCK)),
+            scales.T[:: self.nibbles_per_code][rows].to(codes.device),
+            None if minimums is None else minimums.T[rows].to(codes.device),
+        )
+
+    def decoded(self, rows: slice | Tensor, dtype: torch.dtype) -> Tensor:
+        return self.format.weights(self.codes(rows, self.factors(dtype))).to(dtype)
 
     def multiply(self, x: Tensor, rows: slice, linear: Any) -> Tensor:
-        if x.dtype != torch.float16:  # The op needs x in the scales' dtype, so each token is scaled into fp16's range.
+        if x.dtype not in _HALVES:  # The op takes no float32, so each token is scaled into float16's range.
             peak = x.abs().amax(1, keepdim=True).float().clamp_min(1e-30)
             return (self.multiply((x / peak).half(), rows, linear) * peak).to(x.dtype)
         x, span = _padded(x), slice(rows.start * self.nibbles_per_code, rows.stop * self.nibbles_per_code)
-        scales, zeros = self.scales[:, span].contiguous(), self.zeros[:, span].contiguous()
+        if self.nibbles_per_code == 2 and len(x) > _MOST_TOKENS_TWICE:
+            return self.multiply_decoded(x, rows)
+        scales, minimums = self.factors(x.dtype)
         with torch.xpu.device(x.device):  # The op runs on the current device, not on its arguments' device.
-            y = int4_matmul(x, self.data[span], BLOCK, scales, zeros)
+            y = int4_matmul(x, self.data[span], BLOCK, scales[:, span].contiguous(), self.zeros[:, span].contiguous())
         if self.nibbles_per_code == 2:
             return torch.add(y[:, 1::2], y[:, ::2], alpha=16)
-        return (
-            y if self.minimums is None else torch.addmm(y, x.unflatten(1, (-1, BLOCK)).sum(2), self.minimums[:, rows])
-        )
+        return y if minimums is None else torch.addmm(y, x.unflatten(1, (-1, BLOCK)).sum(2), minimums[:, rows])
+
+
+class TritonInt4Matrix(Int4Matrix):
+    """Has four-bit codes. A few tokens that oneDNN would need several launches for take one of Triton's."""
+
+    def lookup(self, ids: Tensor, first_row: int, dtype: torch.dtype) -> Tensor:
+        return kernels().int4_lookup(ids, self.data, *self.factors(dtype), first_row, self.cols, dtype)
+
+    def multiply(self, x: Tensor, rows: slice, linear: Any) -> Tensor:
+        if len(x) <= GEMV_TOKENS and (x.dtype not in _HALVES or self.minimums is not None):
+            return kernels().int4_gemv(x, self.data, *self.factors(x.dtype), rows)
+        return super().multiply(x, rows, linear)
 
 
 class Int8Matrix(_RepackedMatrix):
     """Holds a w8a8 matrix as plain int8 rows."""
+
+    token_counts: tuple[int, ...] = (1, 19)
 
     def __init__(self, format: Format, panels: Tensor, cols: int) -> None:
         super().__init__(format, panels, cols)
@@ -110,6 +164,17 @@ class Int8Matrix(_RepackedMatrix):
 
     def multiply(self, x: Tensor, rows: slice, linear: Any) -> Tensor:
         codes, step = round_tokens(x, linear.input_scale, linear.static_scale)
+        if why_no_int8_matmul(x.device):
+            return self.multiply_decoded(_padded((codes * step).to(x.dtype)), rows)
         # cuda's `_int_mm` takes no fewer than 17 tokens.
         codes = F.pad(codes.to(torch.int8), (0, -x.shape[1] % BLOCK, 0, max(0, 32 - len(x)) if x.is_cuda else 0))
         return (int8_matmul(codes, self.data[rows].T)[: len(x)] * step * self.scales[rows, 0]).to(x.dtype)
+
+
+class TritonInt8Matrix(Int8Matrix):
+    """Rounds and multiplies a few tokens in one launch."""
+
+    def multiply(self, x: Tensor, rows: slice, linear: Any) -> Tensor:
+        if len(x) <= GEMV_TOKENS:
+            return kernels().int8_gemv(x, self.data[rows], self.scales[rows], linear.input_scale, linear.static_scale)
+        return super().multiply(x, rows, linear)

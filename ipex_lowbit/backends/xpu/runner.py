@@ -1,95 +1,246 @@
-"""The torch runner on a GPU, with RoPE, the cache write and decoding's attention in Triton where that works."""
+"""A stack on a GPU. With Triton, one kernel does all that lies between two matmuls, and decoding is replayed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...formats.matrix import Operand
-from ...spec import Attention, Stack
-from ...spec.projections import base_of
-from ...state import KVState, SlidingWindowState
-from ...state.codecs import Codec
-from ..step import Segment
-from ..torch import ops
-from ..torch.attention import attend, mask_between
-from ..torch.runner import TorchRunner, angles_of, mask_of, visible_keys
-from ..verification import sample, verified
-from .device import kernels, why_no_triton
-from .linear import embedding, ensure_merged, project
-
-_DECODE_TOKENS = 8
-
-
-def _compare(
-    codec: Codec, head_dim: int, outlier_count: int, dtype: torch.dtype, device: torch.device
-) -> list[tuple[Tensor, Tensor]]:
-    """Writes two tokens on either side of a ring's end, and attends, with a mask and without."""
-    past, tokens, rotary_dim = 37, 2, head_dim // 4 * 2
-    outliers = torch.arange(outlier_count, dtype=torch.int32, device="cpu").repeat(2, 1).to(device)
-    state = SlidingWindowState(past + 1, codec, 2, head_dim, device, outliers if outlier_count else None)
-    state.reserve(past + tokens)
-    state.length = state.capacity - 1 - past
-    state.write(*sample(2, 2, past, head_dim).to(device, dtype))
-    first, state.length = state.length, state.length + past
-    q, k, v = sample(1, tokens, 8, head_dim).to(device, dtype).split([4, 2, 2], 2)
-    angles = sample(1, tokens, rotary_dim // 2).repeat(1, 1, 2).to(device)
-    rotary = angles.cos().to(dtype), angles.sin().to(dtype)
-    turned = kernels().rotate_and_write(q, k, v, rotary, state)
-    keys, values = (each[None].to(dtype).float() for each in state.read(first, state.length + tokens))
-    pairs = [(turned, ops.rotate(q, *rotary))]
-    for written, states, channels in ((keys, ops.rotate(k.float(), *rotary), state.outliers), (values, v, None)):
-        written, states = written[:, :, past:], states.transpose(1, 2).float()
-        expected = codec.decode(codec.encode(states, channels), head_dim, channels).to(dtype).float()
-        # A tie may round either way, so a row that is as close to its source as the reference's counts as equal.
-        ours, theirs = ((each - states).norm(dim=-1, keepdim=True) for each in (written, expected))
-        pairs.append((torch.where(ours <= 1.05 * theirs, expected, written), expected))
-    op = Attention((), nn.Identity(), head_dim, head_dim**-0.5, causal=True)
-    for mask in (None, (sample(1, 1, tokens, past + tokens) > -1).to(device)):
-        expected = attend(op, turned.float().transpose(1, 2), keys, values, mask).transpose(1, 2)
-        pairs.append((kernels().attend(op, turned, state, tokens, mask), expected))
-    return pairs
+from ...spec import MLP, Attention, Experts, Norm, Recurrent, Stack, Sublayer
+from ...spec.projections import adapters_of, base_of
+from ...state import RecurrentState
+from ..step import Step, check_ids
+from ..torch.linear import joined
+from ..torch.runner import TorchRunner
+from . import attention, experts, linear, recurrent
+from .activation import activate
+from .device import triton_works
+from .graph import DecodeGraphs
+from .operands import Inputs, Outputs, Update
+from .residual import add_and_normalize
+from .table import StepTable
 
 
-def cache_kernels_work(
-    codec: Codec, head_dim: int, outlier_count: int, dtype: torch.dtype, device: torch.device
-) -> bool:
-    path = f"Triton attention on a {codec.name} cache ({dtype}, heads of {head_dim}, {outlier_count} outlier channels)"
-    return not why_no_triton() and verified(
-        path, device, lambda: _compare(codec, head_dim, outlier_count, dtype, device)
+def _project(projections: Sequence[Any], inputs: Inputs) -> list[Outputs]:
+    """Each projection's outputs, with what its adapters add."""
+    projected, cast = linear.project_each([base_of(each) for each in projections], inputs), inputs.values
+    for projection, outputs in zip(projections, projected, strict=True):
+        for a, b, scale in adapters_of(projection):
+            cast = cast if cast.dtype == a.weight.dtype else inputs.values.to(a.weight.dtype)
+            outputs.values.add_(b.forward(a.forward(cast)), alpha=scale)
+    return projected
+
+
+def _rotation(projections: Sequence[Any], dtype: torch.dtype) -> Tensor | None:
+    """The scales with which a kernel may rotate these projections' input as it writes it."""
+    if any(map(adapters_of, projections)):
+        return None
+    return linear.rotation_of([base_of(each) for each in projections], dtype)
+
+
+def _is_same(one: Norm | None, other: Norm | None) -> bool:
+    if one is None or other is None:
+        return one is other
+    settings = [(each.kind, each.eps, each.offset) for each in (one, other)]
+    return one.weight is other.weight and one.bias is other.bias and settings[0] == settings[1]
+
+
+def _is_decoding(step: Step) -> bool:
+    segments = step.segments
+    has_all_logits = step.x is None and step.source is None and list(step.logit_tokens) == list(range(len(segments)))
+    return has_all_logits and all(
+        each.tokens == 1 and each.states and each.mask is None and each.cross_mask is None for each in segments
     )
 
 
 class DeviceRunner(TorchRunner):
+    """Its own hidden states are [tokens, width]. Without Triton it is the plain runner over oneDNN's matmuls."""
+
     def __init__(self, stack: Stack) -> None:
         super().__init__(stack)
-        for sublayer in (each for layer in stack.layers for each in layer.sublayers):
-            for linears in sublayer.op.linear_groups:
-                if linears:
-                    ensure_merged([base_of(each) for each in linears])
+        self.graphs, self._verdicts = DecodeGraphs(), dict[tuple[Any, ...], bool]()
 
     def project(self, linears: Sequence[nn.Module], x: Tensor) -> Tensor:
-        return project(linears, x)
+        return linear.project(linears, x)
 
     def look_up(self, table: Operand, ids: Tensor) -> Tensor:
-        return embedding(table, ids)
+        return linear.rows_of(table, ids)
 
-    def attend(
-        self, op: Attention, segment: Segment, state: KVState | None, rotary_kind: int, q: Tensor, k: Tensor, v: Tensor
-    ) -> Tensor:
-        outlier_count = 0 if state is None or state.outliers is None else state.outliers.shape[1]
-        if state is None or op.rope == "neighbours" or op.borrowed_heads:
-            return super().attend(op, segment, state, rotary_kind, q, k, v)
-        if not cache_kernels_work(state.codec, op.head_dim, outlier_count, q.dtype, q.device):
-            return super().attend(op, segment, state, rotary_kind, q, k, v)
-        if new_keys := k.shape[1]:
-            q = kernels().rotate_and_write(q, k, v, angles_of(op, segment, rotary_kind), state)
-        first, end = state.length - state.in_view, state.length + new_keys
-        # SDPA reads a float cache of its own dtype in place, on the matrix engine, unless the ring has wrapped.
-        suits_sdpa = state.codec.dtype == q.dtype and not op.softcap and len(state.runs(first, end)) == 1
-        if q.shape[1] > _DECODE_TOKENS or suits_sdpa or op.sinks is not None or (op.window and not op.causal):
-            return self.attend_to_state(op, segment, state, q, new_keys)
-        mask = mask_of(op, segment)
-        if (visible := visible_keys(op, segment, first, end)) is not None:
-            mask = mask_between(op, range(state.in_view, end - first), range(end - first), visible, q.device)
-        return kernels().attend(op, q, state, new_keys, mask)
+    def normalize(self, norm: Norm, x: Tensor) -> Tensor:
+        if not triton_works(x.device) or not x.numel():
+            return super().normalize(norm, x)
+        return add_and_normalize(x.reshape(-1, x.shape[-1]), None, norm)[1].values.view(x.shape)
+
+    def __call__(self, step: Step) -> Tensor:
+        stack, device, is_decoding = self.stack, self.stack.device, _is_decoding(step)
+        if not triton_works(device):
+            self.graphs.obstacle = "it needs Triton"
+            return super().__call__(step)
+        if step.x is not None and step.x.device != device:
+            raise RuntimeError(f"The input is on {step.x.device}, but the layer is on {device}.")
+        step, positions = self.with_layer_inputs(step), None
+        if step.x is None:
+            check_ids(step.ids, len(stack.embedding.weight))
+        if stack.adds_positions:
+            positions = joined([each.rotaries[0][0][each.rotary_row :][: each.tokens] for each in step.segments], 0)
+        if stack.recurrents and not step.segments[0].recurrent_states:
+            fresh = [tuple(RecurrentState(op, device) for op in stack.recurrents) for _ in step.segments]
+            step = step._replace(
+                segments=[replace(each, recurrent_states=own) for each, own in zip(step.segments, fresh, strict=True)]
+            )
+        new_table, extras = partial(StepTable, step, device), (step.layer_inputs, positions)
+        if is_decoding and not stack.has_collectives and not (stack.recurrents and self._hides_tokens(step)):
+            return self.graphs(self._run, new_table, extras)
+        if is_decoding:
+            self.graphs.obstacle = "it waits for other ranks" if stack.has_collectives else "a new token is masked"
+        return self._run(new_table(), extras)
+
+    def _run(self, table: StepTable, extras: Sequence[Tensor | None]) -> Tensor:
+        stack, (layer_inputs, positions) = self.stack, extras
+        step = table.step._replace(layer_inputs=layer_inputs)
+        given = self._embedded(table.section("ids")) if step.x is None else step.x
+        x = self._run_layers((given if positions is None else given + positions).flatten(0, -2), step, table)
+        return x.reshape(given.shape) if stack.head is None else self._logits(x[None], step.logit_tokens)
+
+    def _run_layers(self, x: Tensor, step: Step, table: StepTable) -> Tensor:
+        """A sublayer's update waits for the next sublayer, so that one launch adds it and applies that one's norm."""
+        update: Update | None = None
+        joining: Tensor | None = None
+        op_input, inputs, last_norm = x, Inputs(x), None
+        for number, sublayer in ((n, each) for n, layer in enumerate(self.stack.layers) for each in layer.sublayers):
+            op, norm = sublayer.op, sublayer.pre_norm
+            run_op = self._in_kernels(op, step, table, self.stack.rotary_kind(number), x.dtype)
+            is_only_reader = run_op and (isinstance(op, Attention) or (isinstance(op, MLP) and op.output_gate is None))
+            rotation = _rotation(op.linear_groups[0], x.dtype) if is_only_reader else None
+            norm = norm if run_op else None  # The plain op applies its own.
+            if not sublayer.shares_input:
+                x, inputs = add_and_normalize(x, update, norm, rotation)
+                op_input = x
+            else:
+                x = add_and_normalize(x, update)[0]
+                if inputs.is_rotated or rotation is not None or not _is_same(norm, last_norm):
+                    inputs = add_and_normalize(op_input, None, norm, rotation)[1]
+            last_norm = norm
+            outputs = (
+                run_op(inputs, op_input) if run_op else Outputs(self._run_op(sublayer, op_input[None], step, number)[0])
+            )
+            if sublayer.summed_over is not None:
+                outputs = Outputs(self.sum_over_ranks(sublayer, outputs.with_bias()))
+            update = Update(outputs, sublayer.post_norm)
+            if sublayer.joins_next or sublayer.joint_norm or joining is not None:
+                joining = add_and_normalize(joining, update, sublayer.joint_norm)[1].values
+                update, joining = (None, joining) if sublayer.joins_next else (Update(Outputs(joining)), None)
+            update = update and self._scaled(update, sublayer, step)
+        return add_and_normalize(x, update)[0]
+
+    @staticmethod
+    def _scaled(update: Update, sublayer: Sublayer[Any], step: Step) -> Update:
+        row_scale = step.mlp_row_scale if isinstance(sublayer.op, MLP | Experts) else None
+        scales = sublayer.scale, sublayer.gate, sublayer.multiplier
+        return Update(update.outputs, update.norm, row_scale, *scales, sublayer.sum_norm, sublayer.sum_scale)
+
+    def _works(self, key: tuple[Any, ...], test: Callable[[], bool]) -> bool:
+        """Spares each step the naming of a path that has its verdict."""
+        if key not in self._verdicts:
+            self._verdicts[key] = test()
+        return self._verdicts[key]
+
+    def _in_kernels(
+        self, op: Any, step: Step, table: StepTable, rotary_kind: int, dtype: torch.dtype
+    ) -> Callable[[Inputs, Tensor], Outputs] | None:
+        """Returns what runs the op on its normed and its bare input, or None if the plain runner must."""
+        if isinstance(op, MLP):
+            return partial(self._mlp_in_kernels, op, step)
+        if isinstance(op, Experts):
+            if not experts.is_packed(op):
+                table.host_reads.append("float experts are chosen on the host")
+                return None
+            if self._works((op, dtype), partial(experts.kernels_work, op, dtype, table.device)):
+                return partial(self._experts_in_kernels, op)
+        elif isinstance(op, Recurrent):
+            if self._works((op, dtype), partial(recurrent.kernels_work, op, dtype, table.device)):
+                return partial(self._recurrent_in_kernels, op, table)
+        elif (op.is_cross and step.source is not None) or (
+            not table.state_layouts and (op.is_cross or op.borrowed_heads)
+        ):
+            return None  # A source's keys are made once, for all of a text.
+        else:
+            index, kind = self.stack.state_numbers[op], attention.rotary_kind_of(op, table, rotary_kind)
+            rotation = _rotation((op.out,), dtype) if attention.can_rotate(op, table) else None
+            layouts = table.state_layouts[index:][:1], table.angle_layouts, table.mask_dtype(op.is_cross)
+            test = partial(attention.kernels_work, self, op, table, index, kind, dtype, rotation is not None)
+            if self._works((op, dtype, layouts, rotation is None), test):
+                return partial(self._attention_in_kernels, op, table, index, kind, rotation)
+        table.host_reads.append(f"the kernels of its {type(op).__name__} failed their self-test")
+        return None
+
+    def _attention_in_kernels(
+        self,
+        op: Attention,
+        table: StepTable,
+        index: int,
+        kind: int | None,
+        rotation: Tensor | None,
+        inputs: Inputs,
+        _: Tensor,
+    ) -> Outputs:
+        mixed = attention.mix_heads(self, op, _project(op.linear_groups[0], inputs), table, index, kind, rotation)
+        return _project((op.out,), mixed)[0]
+
+    def _mlp_in_kernels(self, op: MLP, step: Step, inputs: Inputs, _: Tensor) -> Outputs:
+        inner = _project(op.inputs, inputs)
+        if op.packed_gate:
+            inner = inner[0].split([inner[0].values.shape[1] // 2] * 2)
+        elif op.takes_layer_input:
+            assert step.layer_inputs is not None
+            inner.append(Outputs(step.layer_inputs[:, self.stack.layer_input_columns[op]]))
+        rotation = _rotation((op.down,), inputs.values.dtype)
+        (outputs,) = _project((op.down,), activate(self.activations[op], inner[0], [*inner, None][1], rotation))
+        if op.output_gate is None:
+            return outputs
+        return Outputs(outputs.with_bias() * _project((op.output_gate,), inputs)[0].with_bias().sigmoid())
+
+    def _experts_in_kernels(self, op: Experts, inputs: Inputs, bare: Tensor) -> Outputs:
+        router = op.router
+        (logits,) = _project(
+            (router.linear,), inputs if router.norm is None else add_and_normalize(bare, None, router.norm)[1]
+        )
+        return Outputs(experts.run_experts(op, self.activations[op], inputs.values, logits))
+
+    @staticmethod
+    def _hides_tokens(step: Step) -> bool:
+        """Whether a mask covers any new token, which a recurrent op must then read as zeros."""
+        return any(
+            each.visible is not None and len(each.visible) > each.recurrent_states[0].length for each in step.segments
+        )
+
+    def _recurrent_in_kernels(self, op: Recurrent, table: StepTable, inputs: Inputs, _: Tensor) -> Outputs:
+        index = self.stack.recurrents.index(op)
+        x = (
+            self.without_padding(inputs.values[None], table.step, index)
+            if self._hides_tokens(table.step)
+            else inputs.values[None]
+        )
+        projected = self._adapted(op.inputs, x)[0]
+        return _project((op.out,), Inputs(recurrent.mix(op, projected, table, index)))[0]
+
+    def without_padding(self, x: Tensor, step: Step, index: int) -> Tensor:  # MOVE
+        from ..torch.runner import visible_tokens
+
+        parts = list(x.split([each.tokens for each in step.segments], 1))
+        for number, segment in enumerate(step.segments):
+            past = segment.recurrent_states[index].length if segment.recurrent_states else 0
+            if (visible := visible_tokens(segment, past, past + segment.tokens)) is not None:
+                parts[number] = parts[number].masked_fill(~visible[:, None], 0)
+        return joined(parts, 1)
+
+    def _embedded(self, ids: Tensor) -> Tensor:  # MOVE
+        weight = self.stack.embedding.weight
+        if hasattr(weight, "matrix"):
+            rows = self.look_up(Operand(weight.matrix, dtype=self.stack.dtype), ids)
+        else:
+            rows = torch.nn.functional.embedding(ids, weight)
+        return rows if self.stack.embedding_scale == 1 else rows * self.stack.embedding_scale

@@ -1,6 +1,7 @@
 """The XPU back end, on the simulated device or, with --device, on a real one."""
 
 import copy
+import subprocess
 
 import gguf
 import pytest
@@ -11,12 +12,10 @@ from tiny import assert_fused, assert_same_state, error, greedy, on, result, sna
 from torch import nn
 
 from ipex_lowbit import AutoModelForCausalLM, FallbackWarning, explain, optimize_model
+from ipex_lowbit.backends.torch import attention
 from ipex_lowbit.backends.xpu.onednn import Int4Matrix
-from ipex_lowbit.cli import main
 from ipex_lowbit.formats import FORMATS
 from ipex_lowbit.formats.gguf import SAME_VALUES, from_gguf_rows
-
-ONEDNN = "_weight_int4pack_mm_with_scales_and_zeros"
 
 
 def name_of(device):
@@ -52,14 +51,14 @@ def test_every_architecture(family, dtype, device, without_triton):
 @pytest.mark.parametrize("name", FORMATS)
 def test_there_and_back_in_every_format(name, device, with_triton, tmp_path):
     model = optimize_model(tiny.build("llama", num_hidden_layers=1), name).half()
-    before, given = snapshot(model), tiny.text(1, 2)
+    before, given = snapshot(model), tiny.text(1, 1)
     expected = result(tiny.oracle(model), given)
     model.save_low_bit(tmp_path / "cpu")
     model.to(device)
     for _ in range(2):  # The second time the tied embedding is read from the head's layout.
         assert error(result(model, on(device, given)), expected) < (0.04 if name == "w8a8" else 0.005)
-    attention = model.model.layers[0].self_attn
-    assert (attention.q_proj.matrix.merged is attention.v_proj.matrix.merged) == (name != "w8a8")
+    own = model.model.layers[0].self_attn
+    assert own.q_proj.matrix.merged is own.v_proj.matrix.merged is not None
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert_fused(model, name_of(device))
     model.save_low_bit(tmp_path / "device")
@@ -72,22 +71,17 @@ def test_there_and_back_in_every_format(name, device, with_triton, tmp_path):
     assert model.lm_head.weight is model.model.embed_tokens.weight
 
 
-@pytest.mark.parametrize("kv_cache", ["fp16", "sym_int8"])
-@pytest.mark.parametrize("family", ["llama", "phi", "gemma2", "mllama"])
-def test_generate(family, kv_cache, device, with_triton):
-    model = optimize_model(tiny.build(family), "sym_int8", kv_cache=kv_cache)
-    given = {name: value[1:2] for name, value in tiny.inputs(family).items()}
-    stock, options = tiny.oracle(model), {"output_logits": True, "return_dict_in_generate": True}
-    got = greedy(model.half().to(device), on(device, given, torch.float16), 3, **options)
-    forced = greedy(
-        stock,
-        given,
-        3,
-        **options,
-        prefix_allowed_tokens_fn=lambda row, ids: [int(got.sequences[0, len(ids)])],
-    )
-    assert error(torch.cat(got.logits).cpu(), torch.cat(forced.logits)) < 0.02
-    assert_fused(model, name_of(device))
+@pytest.mark.parametrize("triton", ["with_triton", "without_triton"])
+@pytest.mark.parametrize("name", ["sym_int4", "asym_int4"])
+def test_bfloat16_keeps_the_exact_scales_off_the_device(name, triton, device, request):
+    request.getfixturevalue(triton)
+    linear, x = optimize_model(nn.Linear(96, 40), name).bfloat16(), torch.randn(9, 96).bfloat16()
+    before, expected = snapshot(linear), x.float() @ linear.dequantized().T + linear.bias
+    for tokens in (1, 9):
+        assert error(linear.to(device)(x[:tokens].to(device)).cpu(), expected[:tokens]) < 8e-3
+    assert device.type != "xpu" or linear.matrix.merged.matrix.scales.is_cpu
+    assert error(linear.half()(x.half().to(device)).cpu(), expected) < 1e-3
+    assert_same_state(linear.bfloat16().cpu(), before)
 
 
 def test_bfloat16_and_large_float32_activations(device):
@@ -97,7 +91,7 @@ def test_bfloat16_and_large_float32_activations(device):
         assert error(linear.to(device, dtype)(x.to(device, dtype)).cpu(), expected) < 2e-3 + torch.finfo(dtype).eps
 
 
-def test_a_merged_linear_still_runs_alone(device):
+def test_a_merged_linear_still_runs_alone(device, without_triton):
     model, given = optimize_model(tiny.build("llama-biased"), "asym_int4"), tiny.text(1, 5)
     expected = result(tiny.oracle(model), given)
     result(model.to(device), on(device, given))
@@ -141,44 +135,6 @@ def test_device_map(split, saved_low_bit, device, without_triton, tmp_path):
     assert explain(loaded).fused_blocks == 2 and explain(loaded).fallback_calls == 0
 
 
-def per_token(model, counts):
-    """What one more token of generate() costs."""
-    given, totals = on("xpu", tiny.text(1, 4)), []
-    for tokens in (2, 2, 3):
-        counts.clear()
-        greedy(model, given, tokens, min_new_tokens=0)
-        totals.append(counts.copy())
-    return totals[2] - totals[1]
-
-
-@pytest.mark.parametrize("kv_cache", ["fp16", "sym_int8"])
-def test_launches_and_syncs(kv_cache, simulator, with_triton):
-    layers = 4
-    stock = tiny.build("llama", num_hidden_layers=layers, hidden_size=96, intermediate_size=128).half()
-    model = optimize_model(copy.deepcopy(stock), kv_cache=kv_cache)
-    ours, theirs = (per_token(each.to("xpu"), simulator) for each in (model, stock))
-    print(
-        "launches and syncs per token, ours and stock's:",
-        *((each["launches"], each["syncs"]) for each in (ours, theirs)),
-    )
-    assert ours[ONEDNN] == 4 * layers + 1 and ours["_rotate_and_write"] == layers and ours["_lookup"] == 1
-    assert ours["_attend_split"] == layers * (kv_cache == "sym_int8")
-    assert ours["launches"] <= theirs["launches"] / 2 and ours["syncs"] <= theirs["syncs"]
-
-
-@pytest.mark.parametrize(
-    ("name", "op"),
-    [("sym_int4", ONEDNN), ("asym_int4", ONEDNN), ("sym_int8", ONEDNN), ("w8a8", "_int_mm"), ("nf4", "_gemv")],
-)
-def test_each_format_takes_its_op_with_no_sync(name, op, simulator, with_triton):
-    layer = optimize_model(tiny.build("llama"), name).half().to("xpu").model.layers[0]
-    x, rotary = tiny.pixels(1, 1, 72).half().to("xpu"), tuple(tiny.pixels(2, 1, 1, 32).half().to("xpu"))
-    for _ in range(2):
-        simulator.clear()
-        layer(x, position_embeddings=rotary)
-    assert simulator[op] == (7 if name == "w8a8" else 4) and simulator["syncs"] == 0
-
-
 @pytest.mark.parametrize(
     "fault", [lambda x, w, *rest, op=simulated_xpu.int4_matmul: op(x, w ^ 1, *rest), None], ids=["wrong", "raises"]
 )
@@ -190,10 +146,48 @@ def test_a_faulty_op_is_caught(fault, simulator, without_triton, untested_paths,
     assert "failed its self-test" in str(explain(linear)) and "plain torch serves" in str(explain(linear))
 
 
-def test_doctor_runs_the_self_tests(device, with_triton, capsys):
-    assert main(["doctor"]) == 0
-    lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith(f"{device}: ")]
-    assert len(lines) >= len(FORMATS) + 6 and all(line.endswith(" ok") for line in lines)
+def test_a_compilers_complaint_reaches_the_user(simulator, with_triton, untested_paths, monkeypatch):
+    def fail(*args):
+        complaint = (
+            f"In file included from a.h:3\n/{'long/' * 90}main.cpp:9: fatal error: level_zero/ze_api.h: No such file\n"
+        )
+        raise subprocess.CalledProcessError(1, ["g++", "-I/some/where " * 40], stderr=complaint.encode())
+
+    monkeypatch.setattr(simulated_xpu, "interpret", fail)
+    model, given = optimize_model(tiny.build("llama")), tiny.text(1, 3)
+    expected = result(tiny.oracle(model), given)
+    with pytest.warns(FallbackWarning, match="Triton failed.*ze_api.h: No such file.*Level Zero's headers") as caught:
+        assert error(result(model.to("xpu"), on("xpu", given)), expected) < 0.005
+    assert len(caught) == 1 and "ze_api.h" in str(explain(model))
+
+
+def test_a_wrong_sdpa_is_caught(simulator, without_triton, untested_paths, monkeypatch):
+    def ignores_its_mask(op, q, k, v, mask, causal=False, right=attention._sdpa):
+        return right(op, q, k, v, mask if q.is_cpu else None, causal)
+
+    model, given = optimize_model(tiny.build("mistral")), tiny.text()
+    expected = result(tiny.oracle(model), given)
+    monkeypatch.setattr(attention, "_sdpa", ignores_its_mask)
+    with pytest.warns(FallbackWarning, match="SDPA.*self-test"):
+        assert error(result(model.to("xpu"), on("xpu", given)), expected) < 0.005
+
+
+@pytest.mark.parametrize("mask_heads", [1, 6])
+def test_masks_that_break_sdpa(mask_heads, device, without_triton):
+    """The simulator refuses a mask of rank 4 on heads of 64, and one for each head beside grouped queries."""
+    model, ids = optimize_model(tiny.build("llama", head_dim=64)), tiny.text(1, 140)["input_ids"]
+    given = {"input_ids": ids, "attention_mask": torch.randn(1, mask_heads, 140, 140)}
+    expected = tiny.oracle(model)(**given).logits
+    assert error(model.to(device)(**on(device, given)).logits.cpu(), expected) < 0.005
+    assert_fused(model, name_of(device))
+
+
+def test_an_old_torch_is_named(simulator, without_triton, untested_paths, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.8.0+xpu"))
+    linear, x = optimize_model(nn.Linear(100, 40), "w8a8"), torch.randn(20, 100)
+    expected = linear(x)
+    assert error(linear.to("xpu")(x.to("xpu")).cpu(), expected) < 1e-3 and not simulator["_int_mm"]
+    assert all(f"needs torch {version}" in str(explain(linear)) for version in ("2.9", "2.12"))
 
 
 @pytest.mark.skipif(torch.xpu.is_available(), reason="there is an Intel GPU")

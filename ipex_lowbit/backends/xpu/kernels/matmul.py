@@ -1,150 +1,149 @@
-"""Triton kernels that decode any block format from its stored panels, for a GEMV, a stock matmul or a row lookup.
-
-They give a rotated format's weights as they are stored, and the caller rotates the inputs to match.
-"""
+"""Matmuls and lookups on the stored panels, for one matrix or for a stack of experts."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ....formats import PANEL, BlockFormat, Format, KQuantFormat
+from ....formats import PANEL, Format
 from . import launcher
-from .rows import bf16_at, fp16_at
+from .numbers import store
+from .panels import format_arguments, quad_weights, tile_weights
 
-_COLS = 128
-
-
-@triton.jit
-def _weights(
-    panel: tl.tensor, codebook: tl.tensor, lanes: tl.tensor, k: tl.tensor, cols: tl.tensor,
-    BITS: tl.constexpr, HEADER: tl.constexpr, RUN: tl.constexpr, BF16: tl.constexpr, SUPER: tl.constexpr,
-    FACTORS: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Decodes the rows `lanes` and columns `k` of a panel. Columns past the last one are zero.
-
-    A block starts with HEADER bytes. A K-quant's panel starts with SUPER bytes for each superblock, and a rotated
-    one with FACTORS bytes.
-    """
-    lane, inside = lanes[:, None], (k < cols)[None, :]
-    k = tl.where(inside, k[None, :], 0)
-    block, column = panel + FACTORS + (cols + 255) // 256 * SUPER + k // 32 * (HEADER + 64 * BITS), k % 32
-    if BITS == 16:
-        at = block + 32 * column + 2 * lane
-        values = bf16_at(at) if BF16 else fp16_at(at)
-    else:
-        group, at = column // RUN, block + HEADER + RUN * lane + column % RUN
-        if BITS == 8:
-            code = tl.load(at + 16 * RUN * group).to(tl.int32)
-        else:
-            LOW: tl.constexpr = 4 if BITS >= 4 else 2
-            code = (tl.load(at + 64 * (group * LOW // 8)).to(tl.int32) >> (group * LOW % 8)) & ((1 << LOW) - 1)
-            if BITS > LOW:
-                bit = group * (BITS - LOW)
-                high = tl.load(at + 64 * (LOW + bit // 8)).to(tl.int32) >> (bit % 8)
-                code |= (high & ((1 << (BITS - LOW)) - 1)) << LOW
-        if SUPER:
-            factors = panel + k // 256 * SUPER + 2 * lane
-            whole = tl.load(block + column // 16 * 16 + lane).to(tl.int32)
-            if SUPER == 64:
-                values = fp16_at(factors) * (whole & 15) * code - fp16_at(factors + 32) * (whole >> 4)
-            else:
-                values = fp16_at(factors) * ((whole ^ 128) - 128) * (code - (1 << (BITS - 1)))
-        elif FACTORS:
-            byte = tl.load(block + lane).to(tl.int32)
-            scale = ((byte & 128) << 8 | (byte & 127) << 6).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
-            # A factor is a power of two, so its upper half is all of it.
-            values = tl.load(codebook + code) * scale * bf16_at(panel + 4 * lane + 2)
-        elif HEADER == 16:
-            power = tl.maximum(tl.load(block + lane).to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
-            values = tl.load(codebook + code) * power
-        else:
-            values = tl.load(codebook + code) * fp16_at(block + 2 * lane)
-            if HEADER == 64:
-                values += fp16_at(block + 32 + 2 * lane)
-    return tl.where(inside, values, 0.0)
+_QUADS, _COLS = 64, 128
+_TILE_TOKENS, _TILE_ROWS = 16, 64
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def _gemv(
-    panels: tl.tensor, codebook: tl.tensor, x: tl.tensor, y: tl.tensor, panel_bytes: tl.tensor, cols: tl.tensor,
-    BITS: tl.constexpr, HEADER: tl.constexpr, RUN: tl.constexpr, BF16: tl.constexpr, SUPER: tl.constexpr,
-    FACTORS: tl.constexpr, COLS: tl.constexpr,
+    y: tl.tensor, x: tl.tensor, panels: tl.tensor, experts: tl.tensor, count: tl.tensor, rows: tl.tensor,
+    cols: tl.tensor, panel_bytes: tl.tensor, codebook: tl.tensor,
+    BITS: tl.constexpr, ZERO: tl.constexpr, HEADER: tl.constexpr, RUN: tl.constexpr, BF16: tl.constexpr,
+    SUPER: tl.constexpr, FACTORS: tl.constexpr, SHARE: tl.constexpr, QUADS: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, index = tl.program_id(1), tl.program_id(0).to(tl.int64)
-    sums = tl.zeros((16, COLS), tl.float32)
-    for first in range(0, cols, COLS):
-        k = first + tl.arange(0, COLS)
-        inputs = tl.load(x + token * cols + k, k < cols, 0.0).to(tl.float32)
-        weights = _weights(
-            panels + index * panel_bytes, codebook, tl.arange(0, 16), k, cols, BITS, HEADER, RUN, BF16, SUPER, FACTORS
+    """A program takes one panel for one row of y. Neighbouring programs share a panel, which is then read once."""
+    visit, index, lane = tl.program_id(0) % count, tl.program_id(0) // count, tl.arange(0, 16)
+    number = index
+    if experts is not None:
+        number += tl.load(experts + visit) * (rows // 16)
+    panel, inputs = panels + number.to(tl.int64) * panel_bytes, x + (visit // SHARE).to(tl.int64) * cols
+    sums = tl.zeros((QUADS, 16), tl.float32)
+    for first in range(0, cols, 4 * QUADS):
+        quad = first // 4 + tl.arange(0, QUADS)[:, None]
+        a, b, c, d = quad_weights(
+            panel, lane[None, :], quad, cols, codebook, BITS, ZERO, HEADER, RUN, BF16, SUPER, FACTORS
         )
-        sums += weights * inputs[None, :]
-    tl.store(y + (token * tl.num_programs(0) + index) * 16 + tl.arange(0, 16), tl.sum(sums, 1))
+        at = inputs + tl.broadcast_to(tl.minimum(4 * quad, cols - 4), (QUADS, 16))
+        products = a * tl.load(at).to(tl.float32) + b * tl.load(at + 1).to(tl.float32)
+        products += c * tl.load(at + 2).to(tl.float32) + d * tl.load(at + 3).to(tl.float32)
+        sums += tl.where(4 * quad < cols, products, 0.0)
+    store(y + visit.to(tl.int64) * rows + index * 16 + lane, tl.sum(sums, 0), lane < 16)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _gemm(
+    y: tl.tensor, x: tl.tensor, panels: tl.tensor, order: tl.tensor, starts: tl.tensor, count: tl.tensor,
+    rows: tl.tensor, cols: tl.tensor, panel_bytes: tl.tensor, codebook: tl.tensor,
+    BITS: tl.constexpr, ZERO: tl.constexpr, HEADER: tl.constexpr, RUN: tl.constexpr, BF16: tl.constexpr,
+    SUPER: tl.constexpr, FACTORS: tl.constexpr, SHARE: tl.constexpr, EXPERTS: tl.constexpr, SPAN: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program takes TOKENS rows of y that have one expert. `order` sorts those rows, and `starts` divides them."""
+    tile, expert = tl.program_id(0), 0
+    begin, end = tile * TOKENS, count
+    if order is not None:
+        e = tl.arange(0, SPAN)
+        lows, highs = tl.load(starts + e, e < EXPERTS, 0), tl.load(starts + e + 1, e < EXPERTS, 0)
+        tiles = (highs - lows + TOKENS - 1) // TOKENS
+        within = tile - (tl.cumsum(tiles, 0) - tiles)
+        is_own = (within >= 0) & (within < tiles)
+        expert, end = tl.sum(tl.where(is_own, e, 0), 0), tl.sum(tl.where(is_own, highs, 0), 0)
+        begin = tl.sum(tl.where(is_own, lows + within * TOKENS, 0), 0)
+    if begin < end:
+        place, row = begin + tl.arange(0, TOKENS), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+        visit = tl.minimum(place, end - 1)
+        if order is not None:
+            visit = tl.load(order + visit).to(tl.int32)
+        inputs, sums = x + (visit // SHARE).to(tl.int64)[:, None] * cols, tl.zeros((TOKENS, ROWS), tl.float32)
+        stored_row = expert * rows + tl.minimum(row, rows - 1)
+        for first in range(0, cols, 16):
+            k = first + tl.arange(0, 16)[None, :]
+            weights = tile_weights(
+                panels, panel_bytes, stored_row, first, cols, codebook, BITS, ZERO, HEADER, RUN, BF16, SUPER, FACTORS,
+                ROWS, 16,
+            )  # fmt: skip
+            given, weights = tl.load(inputs + k, k < cols, 0.0), tl.trans(weights)
+            if x.dtype.element_ty == tl.float16:
+                sums = tl.dot(given, weights.to(tl.float16), sums)
+            elif x.dtype.element_ty == tl.bfloat16:  # TF32 holds a bfloat16 exactly.
+                sums = tl.dot(given.to(tl.float32), weights, sums)
+            else:
+                sums = tl.dot(given, weights, sums, input_precision="ieee")
+        store(
+            y + visit.to(tl.int64)[:, None] * rows + row[None, :], sums, (place < end)[:, None] & (row < rows)[None, :]
+        )
 
 
 @triton.jit
-def _dequantize(
-    panels: tl.tensor, codebook: tl.tensor, out: tl.tensor, panel_bytes: tl.tensor, cols: tl.tensor,
-    BITS: tl.constexpr, HEADER: tl.constexpr, RUN: tl.constexpr, BF16: tl.constexpr, SUPER: tl.constexpr,
-    FACTORS: tl.constexpr, COLS: tl.constexpr,
+def _decode(
+    out: tl.tensor, panels: tl.tensor, ids: tl.tensor, cols: tl.tensor, panel_bytes: tl.tensor, codebook: tl.tensor,
+    BITS: tl.constexpr, ZERO: tl.constexpr, HEADER: tl.constexpr, RUN: tl.constexpr, BF16: tl.constexpr,
+    SUPER: tl.constexpr, FACTORS: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
-    index, k = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLS + tl.arange(0, COLS)
-    weights = _weights(
-        panels + index * panel_bytes, codebook, tl.arange(0, 16), k, cols, BITS, HEADER, RUN, BF16, SUPER, FACTORS
+    place, first = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * COLS
+    row, k = place, first + tl.arange(0, COLS)[None, :]
+    if ids is not None:
+        row = tl.load(ids + place).to(tl.int32)
+    weights = tile_weights(
+        panels, panel_bytes, row, first, cols, codebook, BITS, ZERO, HEADER, RUN, BF16, SUPER, FACTORS, ROWS, COLS
     )
-    tl.store(out + (index * 16 + tl.arange(0, 16))[:, None] * cols + k[None, :], weights, (k < cols)[None, :])
+    store(out + place.to(tl.int64)[:, None] * cols + k, weights, k < cols)
 
 
-@triton.jit
-def _lookup(
-    panels: tl.tensor, codebook: tl.tensor, ids: tl.tensor, out: tl.tensor, panel_bytes: tl.tensor, cols: tl.tensor,
-    BITS: tl.constexpr, HEADER: tl.constexpr, RUN: tl.constexpr, BF16: tl.constexpr, SUPER: tl.constexpr,
-    FACTORS: tl.constexpr, COLS: tl.constexpr,
-) -> None:  # fmt: skip
-    token, k = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLS + tl.arange(0, COLS)
-    row = tl.load(ids + token).to(tl.int64)
-    lanes = row % 16 + tl.arange(0, 1)
-    weights = _weights(
-        panels + row // 16 * panel_bytes, codebook, lanes, k, cols, BITS, HEADER, RUN, BF16, SUPER, FACTORS
-    )
-    tl.store(out + token * cols + k[None, :], weights, (k < cols)[None, :])
+def gemv(format: Format, panels: Tensor, x: Tensor, experts: Tensor | None = None, stacked: int = 1) -> Tensor:
+    """Multiplies a few tokens. With `experts`, the panels hold `stacked` matrices, and y has a row for each choice.
 
-
-def _layout(format: Format, panels: Tensor) -> tuple[Tensor, dict[str, int]]:
-    constants = {
-        "BITS": format.code_bits,
-        "HEADER": 0,
-        "RUN": 1,
-        "BF16": format.name == "bf16",
-        "SUPER": 0,
-        "FACTORS": format.panel_header,
-        "COLS": _COLS,
-    }
-    if isinstance(format, KQuantFormat):
-        return panels, constants | {"HEADER": format.header, "RUN": 4, "SUPER": format.super_bytes}
-    if isinstance(format, BlockFormat):
-        return format.codebook_on(panels.device), constants | {"HEADER": format.header, "RUN": format.run}
-    return panels, constants
-
-
-def gemv(format: Format, panels: Tensor, x: Tensor) -> Tensor:
-    y, (codebook, constants) = x.new_empty(len(x), len(panels) * PANEL), _layout(format, panels)
-    launcher.launch(_gemv, (len(panels), len(x)), panels, codebook, x, y, panels.shape[1], x.shape[1], **constants)
+    Each row of x then serves the same number of consecutive choices.
+    """
+    count, each = len(x if experts is None else experts), len(panels) // stacked
+    y, x = x.new_empty(count, each * PANEL), launcher.padded(x, 4)
+    launcher.launch(
+        _gemv, (each * count,), y, x, panels, experts, count, y.shape[1], x.shape[1],
+        **format_arguments(format, panels), SHARE=count // len(x), QUADS=_QUADS, num_warps=16,
+    )  # fmt: skip
     return y
 
 
-def dequantize(format: Format, panels: Tensor, cols: int, dtype: torch.dtype) -> Tensor:
-    out, (codebook, constants) = panels.new_empty(len(panels) * PANEL, cols, dtype=dtype), _layout(format, panels)
+def gemm(format: Format, panels: Tensor, x: Tensor, experts: Tensor | None = None, stacked: int = 1) -> Tensor:
+    """Is `gemv` for more tokens, which share the decoding of each weight."""
+    count, order, starts = len(x if experts is None else experts), None, None
+    if experts is not None:
+        by_expert, order = experts.sort()
+        numbers = torch.arange(stacked + 1, dtype=experts.dtype, device=experts.device)
+        starts = torch.searchsorted(by_expert, numbers, out_int32=True)
+    y = x.new_empty(count, len(panels) // stacked * PANEL)
+    tiles = triton.cdiv(count, _TILE_TOKENS) + min(stacked, count) - 1  # Each expert may leave one tile partly empty.
     launcher.launch(
-        _dequantize, (len(panels), triton.cdiv(cols, _COLS)), panels, codebook, out, panels.shape[1], cols, **constants
-    )
+        _gemm, (tiles, triton.cdiv(y.shape[1], _TILE_ROWS)), y, x.contiguous(), panels, order, starts, count,
+        y.shape[1], x.shape[1], **format_arguments(format, panels), SHARE=count // len(x), EXPERTS=stacked,
+        SPAN=triton.next_power_of_2(stacked), TOKENS=_TILE_TOKENS, ROWS=_TILE_ROWS, num_warps=8,
+    )  # fmt: skip
+    return y
+
+
+def _decoded(format: Format, panels: Tensor, ids: Tensor | None, out: Tensor, at_once: int) -> Tensor:
+    cols = out.shape[1]
+    launcher.launch(
+        _decode, (len(out) // at_once, triton.cdiv(cols, _COLS)), out, panels, ids, cols,
+        **format_arguments(format, panels), ROWS=at_once, COLS=_COLS, num_warps=8,
+    )  # fmt: skip
     return out
+
+
+def dequantize(format: Format, panels: Tensor, cols: int, dtype: torch.dtype) -> Tensor:
+    return _decoded(format, panels, None, panels.new_empty(len(panels) * PANEL, cols, dtype=dtype), PANEL)
 
 
 def lookup(format: Format, panels: Tensor, ids: Tensor, cols: int, dtype: torch.dtype) -> Tensor:
     """Decodes the rows `ids`, which must be flat, contiguous and inside the table."""
-    out, (codebook, constants) = panels.new_empty(len(ids), cols, dtype=dtype), _layout(format, panels)
-    grid = (len(ids), triton.cdiv(cols, _COLS))
-    launcher.launch(_lookup, grid, panels, codebook, ids, out, panels.shape[1], cols, **constants)
-    return out
+    return _decoded(format, panels, ids, panels.new_empty(len(ids), cols, dtype=dtype), 1)

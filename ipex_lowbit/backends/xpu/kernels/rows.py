@@ -1,51 +1,29 @@
 """Reading and writing the cache rows of state/codecs.py. Small floats are converted by integer operations."""
 
-from typing import Any
-
-import torch
 import triton
 import triton.language as tl
 
-from ....state import KVState
-from ....state.codecs import CODECS, padded
+from ....state.codecs import CODECS, Codec, padded
+from .numbers import bf16_at, fp16_at, nearest_integer, store
 
 FP32, FP16, BF16, INT8, FP8, INT4 = map(tl.constexpr, range(len(CODECS)))
 
 
-def state_arguments(state: KVState, head_dim: int) -> tuple[tuple[Any, ...], dict[str, int]]:
-    """A state's buffers as bytes, its outlier channels and its row counts; and the constants that describe a row."""
-    keys, values = (each.view(torch.uint8) for each in state.buffers)
-    constants = {
-        "CODEC": list(CODECS).index(state.codec.name),
-        "HEAD": head_dim,
+def row_constants(head_dim: int, codec: Codec = CODECS["fp32"], outlier_count: int = 0) -> dict[str, int]:
+    """ROW is the bytes of a row without outlier channels, and SPAN the channels that a kernel holds."""
+    return {
+        "CODEC": list(CODECS).index(codec.name),
         "DIM": padded(head_dim),
         "SPAN": triton.next_power_of_2(padded(head_dim)),
-        "ROW": values.shape[2],
-        "OUTLIERS": 0 if state.outliers is None else state.outliers.shape[1],
+        "ROW": codec.row_size(head_dim) * codec.dtype.itemsize,
+        "OUTLIERS": outlier_count,
     }
-    outliers = keys if state.outliers is None else state.outliers
-    return (keys, values, outliers, state.capacity, values.stride(0) // values.shape[2]), constants
-
-
-@triton.jit
-def fp16_at(at: tl.tensor) -> tl.tensor:
-    return tl.load(at.to(tl.pointer_type(tl.float16))).to(tl.float32)
-
-
-@triton.jit
-def bf16_at(at: tl.tensor) -> tl.tensor:
-    return (tl.load(at.to(tl.pointer_type(tl.int16))).to(tl.int32) << 16).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def store_fp16(at: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
     bounded = tl.where(x > 65504, 65504.0, tl.where(x < -65504, -65504.0, x))
     tl.store(at.to(tl.pointer_type(tl.float16)), bounded.to(tl.float16), mask)
-
-
-@triton.jit
-def _store_upper_half(at: tl.tensor, bits: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
-    tl.store(at.to(tl.pointer_type(tl.int16)), tl.where(x == x, bits >> 16, 0x7FC0).to(tl.int16), mask)
 
 
 @triton.jit
@@ -78,17 +56,11 @@ def take_outliers(
 
 
 @triton.jit
-def _rounded(x: tl.tensor, step: tl.tensor) -> tl.tensor:
-    """Rounds to a multiple of `step`, a power of two, by adding a number whose last bit is worth one step."""
-    return (x + step * 12582912.0) - step * 12582912.0
-
-
-@triton.jit
 def _write_scales(at: tl.tensor, scales: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """Stores scales as bf16, rounded away from zero, and returns their inverses."""
     bits = (scales.to(tl.int32, bitcast=True) + 0xFFFF) & -0x10000
-    _store_upper_half(at, bits, scales, mask)
     stored = bits.to(tl.float32, bitcast=True)
+    store(at.to(tl.pointer_type(tl.bfloat16)), tl.where(scales == scales, stored, scales), mask)
     tiny = tl.abs(stored) < 1e-36
     return tl.where(tiny, 0.0, 1 / tl.where(tiny, 1.0, stored))
 
@@ -101,13 +73,12 @@ def write_row(row: tl.tensor, x: tl.tensor, CODEC: tl.constexpr, DIM: tl.constex
     elif CODEC == FP16:
         store_fp16(row + 2 * d, x, d < DIM)
     elif CODEC == BF16:
-        bits = x.to(tl.int32, bitcast=True)
-        _store_upper_half(row + 2 * d, bits + 0x7FFF + ((bits >> 16) & 1), x, d < DIM)
+        store(row.to(tl.pointer_type(tl.bfloat16)) + d, x, d < DIM)
     elif CODEC == INT4:
         parts, part = tl.reshape(hadamard(x, DIM, SPAN), (SPAN // 16, 16)), tl.arange(0, SPAN // 16)
         low, high = tl.min(parts, 1), tl.max(parts, 1)
         gains = _write_scales(row + DIM // 2 + 2 * part, tl.where(high < -low, low, high) / -8, part < DIM // 16)
-        nibbles = _rounded(tl.minimum(tl.maximum(parts * gains[:, None], -8.0), 7.0), 1.0).to(tl.int32) & 15
+        nibbles = nearest_integer(tl.minimum(tl.maximum(parts * gains[:, None], -8.0), 7.0)) & 15
         pairs = tl.sum(tl.reshape(nibbles, (SPAN // 16, 2, 8)) << (4 * tl.arange(0, 2))[None, :, None], 1)
         tl.store(row + 8 * part[:, None] + tl.arange(0, 8)[None, :], pairs.to(tl.uint8), (part < DIM // 16)[:, None])
     else:
@@ -116,10 +87,11 @@ def write_row(row: tl.tensor, x: tl.tensor, CODEC: tl.constexpr, DIM: tl.constex
             row + DIM + one, tl.max(tl.abs(x), 0, keep_dims=True) / (127.0 if CODEC == INT8 else 1.75), one == 0
         )
         if CODEC == INT8:
-            codes = _rounded(x, 1.0).to(tl.int32)
+            codes = nearest_integer(x)
         else:  # Rounded to three mantissa bits, the number is an fp16 whose bits 7 to 13 are the E4M3's.
             binade = tl.maximum((x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True), 2.0**-14)
-            half = _rounded(x, binade / 8).to(tl.float16).to(tl.int16, bitcast=True).to(tl.int32)
+            rounded = nearest_integer(x * (8 / binade)).to(tl.float32) * (binade / 8)
+            half = rounded.to(tl.float16).to(tl.int16, bitcast=True).to(tl.int32)
             codes = ((half >> 7) & 0x7F) | ((half >> 8) & 0x80)
         tl.store(row + d, (codes & 255).to(tl.uint8), d < DIM)
 

@@ -1,0 +1,146 @@
+"""Records a decode step once and replays it, since a token's launches take longer than its arithmetic.
+
+`torch.xpu.XPUGraph` and `torch.cuda.CUDAGraph` go through the same code.
+"""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import verification
+from .layouts import MergedBuffer
+from .table import StepTable
+
+SWITCH = "IPEX_LOWBIT_GRAPH"
+PATH = "The graph of a decode step"
+_TRIAL_STEPS = 2  # After the step that it was recorded on, so with other tokens and other lengths.
+_MOST_SEQUENCES, _MOST_GRAPHS = 32, 48
+
+# Runs a step that reads its table, and perhaps some further tensors.
+Run = Callable[[StepTable, Sequence[Tensor | None]], Tensor]
+
+
+def _graph_class(device: torch.device) -> Any:
+    return getattr(getattr(torch, device.type), f"{device.type.upper()}Graph", None)
+
+
+def why_no_graphs(device: torch.device) -> str | None:
+    if os.environ.get(SWITCH) == "0":
+        return f"{SWITCH} is 0"
+    if _graph_class(device) is None:
+        return f"torch {torch.__version__} has no graphs on {device.type}"
+    problem = verification.verdicts.get((PATH, device))
+    return problem and f"it failed its self-test: {problem}"
+
+
+class _Graph:
+    """Has a buffer of its own for each input. All else that a step reads, it finds through the table."""
+
+    def __init__(self, run: Run, table: StepTable, extras: Sequence[Tensor | None], pool: Any) -> None:
+        device, runtime = table.device, getattr(torch, table.device.type)
+        with torch.inference_mode(False):
+            self.table = table.on_host.to(device)
+            self.extras = [None if each is None else each.clone() for each in extras]
+        table.on_device, table.is_recorded = self.table, True
+        self.graph, self.trials_left = _graph_class(device)(), _TRIAL_STEPS
+        options = {"capture_error_mode": "thread_local"} if device.type == "cuda" else {}
+        # `torch.xpu.graph` would synchronize the whole device, which has crashed after a replay.
+        current, side = runtime.current_stream(device), runtime.Stream(device)
+        side.wait_stream(current)
+        try:
+            with runtime.device(device), runtime.stream(side):
+                run(table, self.extras)  # Whatever a library sets up for a new stream is not recorded.
+                side.synchronize()
+                self.repacks = MergedBuffer.repacks
+                self.graph.capture_begin(pool=pool, **options)
+                try:
+                    self.logits = run(table, self.extras)
+                finally:
+                    self.graph.capture_end()
+        finally:
+            current.wait_stream(side)
+        if MergedBuffer.repacks != self.repacks:
+            raise RuntimeError("a weight is repacked in every step")
+
+    def replay(self, table: StepTable, extras: Sequence[Tensor | None]) -> Tensor:
+        for buffer, given in zip((self.table, *self.extras), (table.on_host, *extras), strict=True):
+            if buffer is not None and given is not None:
+                buffer.copy_(given, non_blocking=True)
+        with getattr(torch, table.device.type).device(table.device):
+            self.graph.replay()
+        return self.logits.clone()
+
+
+class DecodeGraphs:
+    """One runner's graphs, for the steps that give each sequence one token."""
+
+    def __init__(self) -> None:
+        self._graphs: dict[tuple[Any, ...], _Graph] = {}
+        self.obstacle: str | None = None  # Why the latest decode step was not replayed.
+
+    def __call__(self, run: Run, new_table: Callable[[], StepTable], extras: Sequence[Tensor | None]) -> Tensor:
+        """A step commits nothing, so it may run several times. The plain step has the last word on the states."""
+        table = new_table()
+        self.obstacle = why_no_graphs(table.device)
+        if len(table.segments) > _MOST_SEQUENCES:
+            self.obstacle = f"there are more than {_MOST_SEQUENCES} sequences"
+        elif torch.is_autocast_enabled(table.device.type):
+            self.obstacle = "autocast is on"
+        if self.obstacle:
+            return run(table, extras)
+        stream = getattr(torch, table.device.type).current_stream(table.device)
+        key = stream, len(table.segments), table.state_layouts, table.angle_layouts
+        with verification.lock:  # The graph's buffers, and the weights' layouts, are this thread's meanwhile.
+            if any(each.repacks != MergedBuffer.repacks for each in self._graphs.values()):
+                self._graphs.clear()
+            if (graph := self._graphs.get(key)) is None:
+                return self._record(key, run, table, new_table, extras)
+            if not graph.trials_left:
+                return graph.replay(table, extras)
+            graph.trials_left -= 1
+            return self._try(lambda: graph.replay(table, extras), lambda: run(new_table(), extras), table.device)
+
+    def _record(
+        self,
+        key: tuple[Any, ...],
+        run: Run,
+        table: StepTable,
+        new_table: Callable[[], StepTable],
+        extras: Sequence[Tensor | None],
+    ) -> Tensor:
+        logits = run(table, extras)  # It compiles and tests the kernels, and repacks the weights.
+        if table.host_reads:
+            self.obstacle = table.host_reads[0]
+            return logits
+        if len(self._graphs) >= _MOST_GRAPHS:
+            self._graphs.clear()
+        # Graphs that run on one stream can share their scratch memory, since a result is copied out at once.
+        pool = next((graph.graph.pool() for other, graph in self._graphs.items() if other[0] == key[0]), None)
+
+        def record_and_replay() -> Tensor:
+            self._graphs[key] = _Graph(run, new_table(), extras, pool)
+            return self._graphs[key].replay(table, extras)
+
+        self._try(record_and_replay, lambda: logits, table.device)
+        return run(new_table(), extras) if self.obstacle else logits
+
+    def _try(self, replay: Callable[[], Tensor], plain: Callable[[], Tensor], device: torch.device) -> Tensor:
+        """Compares a replay with the plain step, and returns the plain step's logits."""
+        try:
+            replayed: Tensor | Exception = replay()
+        except Exception as error:
+            replayed = error
+        logits = plain()
+
+        def compare() -> list[tuple[Tensor, Tensor]]:
+            if isinstance(replayed, Exception):
+                raise replayed
+            return [(replayed.nan_to_num(1, 1, 1), logits.nan_to_num(1, 1, 1))]  # A model's own overflow is no fault.
+
+        if not verification.verify_again(PATH, device, compare):
+            self._graphs.clear()
+            self.obstacle = why_no_graphs(device)
+        return logits
