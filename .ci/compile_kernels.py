@@ -112,7 +112,7 @@ def model_run(family: str, changes: Any, dtype: torch.dtype, low_bit: str, cache
     model = optimize_model(tiny.build(family, **changes), low_bit, kv_cache=cache, **options)
     if not model.can_generate():
         return lambda: model.to("xpu", dtype)(**tiny.on("xpu", given, dtype))
-    return lambda: tiny.greedy(model.to("xpu", dtype), tiny.on("xpu", given, dtype), 2)
+    return lambda: tiny.greedy(model.to("xpu", dtype), tiny.on("xpu", given, dtype), 2, suppress_tokens=[0])
 
 
 def format_run(name: str) -> Callable[[], Any]:
@@ -161,12 +161,10 @@ def spills_on_arc(variant: Variant) -> int:
 
 
 def spills_on_hopper(variant: Variant) -> int:
-    ptx = variant.compiled(GPUTarget("cuda", 90, 32)).asm["ptx"]
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "kernel.ptx").write_text(ptx)
-        command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", "kernel.ptx"]
-        log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
-    return max(map(int, re.findall(r"(\d+) bytes spill stores", log))) // 4
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(variant.compiled(GPUTarget("cuda", 90, 32)).asm["cubin"])
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return max(map(int, re.findall(r"STACK:(\d+)", usage))) // 4
 
 
 TARGETS = {"acm-g10": spills_on_arc, "sm_90": spills_on_hopper}
