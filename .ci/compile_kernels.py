@@ -32,6 +32,7 @@ import tiny  # noqa: E402
 
 from ipex_lowbit import optimize_model  # noqa: E402
 from ipex_lowbit.backends import verification  # noqa: E402
+from ipex_lowbit.backends.xpu.device import kernels  # noqa: E402
 from ipex_lowbit.backends.xpu.linear import layout_for  # noqa: E402
 from ipex_lowbit.backends.xpu.self_test.matrices import compare_layout  # noqa: E402
 from ipex_lowbit.formats import FORMATS  # noqa: E402
@@ -84,7 +85,7 @@ class Variant(NamedTuple):
     signature: tuple[tuple[str, str], ...]
     constants: tuple[tuple[str, Any], ...]
     aligned: tuple[int, ...]
-    warps: int
+    threads: int
 
     @classmethod
     def of(cls, kernel: Any, args: tuple[Any, ...], named: dict[str, Any]) -> "Variant":
@@ -98,13 +99,15 @@ class Variant(NamedTuple):
             signature[parameter.name] = f"*{POINTEES[str(value.dtype)[6:]]}" if is_tensor else "i32"
             aligned += [number] * (is_special and (value.data_ptr() if is_tensor else value) % 16 == 0)
         return cls(
-            kernel, tuple(signature.items()), tuple(constants.items()), tuple(aligned), named.get("num_warps", 4)
+            kernel, tuple(signature.items()), tuple(constants.items()), tuple(aligned), named.get("threads", 128)
         )
 
     def compiled(self, target: GPUTarget) -> Any:
         attributes = {(number,): [["tt.divisibility", 16]] for number in self.aligned}
         source = ASTSource(self.kernel, dict(self.signature), dict(self.constants), attributes)
-        return triton.compile(source, target, {"num_warps": self.warps})
+        return triton.compile(
+            source, target, kernels().launcher.warp_options(self.threads, torch.device(target.backend))
+        )
 
 
 def model_run(family: str, changes: Any, dtype: torch.dtype, low_bit: str, cache: str | None) -> Callable[[], Any]:

@@ -82,8 +82,9 @@ def small():
 
 def test_one_graph_serves_later_calls_while_their_rings_come_round(small, device, request):
     model, stock = small
+    model.to(device)
     for given in (tiny.text(2, 10), tiny.text(2, 3)):  # The first has a row for SDPA, and one for Triton.
-        assert_generates(model.to(device), stock, given, device, 5, torch.float32, 1e-5)
+        assert_generates(model, stock, given, device, 5, torch.float32, 1e-5)
     assert explain(model).decode_graph
     if device.type == "xpu" and "simulator" in request.fixturenames:
         counts = request.getfixturevalue("simulator")

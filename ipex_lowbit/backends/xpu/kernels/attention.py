@@ -85,10 +85,10 @@ def _attend(
         key = start + tl.arange(0, KEYS)
         seen, row = key < end, _rows_of(state, head // GROUP, tl.minimum(key, end - 1))
         key_rows = keys + row * (ROW + 2 * OUTLIERS)
-        scores = tl.sum(read_rows(key_rows, CODEC, DIM, SPAN) * query[None, :], 1)
+        scores = tl.sum(read_rows(key_rows, CODEC, DIM, SPAN, KEYS) * query[None, :], 1)
         if OUTLIERS > 0:
-            channels = key_rows[:, None] + ROW + 2 * (tl.arange(0, 32) % OUTLIERS)[None, :]
-            scores += tl.sum(fp16_at(channels) * apart[None, :], 1)
+            channels = fp16_at(key_rows[:, None] + ROW, (tl.arange(0, 32) % OUTLIERS)[None, :])
+            scores += tl.sum(channels * apart[None, :], 1)
         if SOFTCAP > 0:
             scores = tanh(scores / SOFTCAP) * SOFTCAP
         if MASK > 0:
@@ -110,7 +110,7 @@ def _attend(
         scores = tl.where(seen, scores, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 0))
         weights, fade = tl.exp(scores - new_top), tl.exp(top - new_top)
-        sums = sums * fade + tl.sum(read_rows(values + row * ROW, CODEC, DIM, SPAN) * weights[:, None], 0)
+        sums = sums * fade + tl.sum(read_rows(values + row * ROW, CODEC, DIM, SPAN, KEYS) * weights[:, None], 0)
         top, total = new_top, total * fade + tl.sum(weights, 0)
     return sums, top, total
 
@@ -291,6 +291,7 @@ def _attention_constants(op: Attention, table: StepTable, index: int) -> dict[st
         "MASK_TYPE": _TYPES[mask or torch.bool],
         "GROUP": op.heads // op.kv_heads,
         "KEYS": min(_TILE // constants["SPAN"], 16),
+        "threads": (256 if constants["SPAN"] >= 128 else 128) * (2 if constants["CODEC"] >= INT8.value else 1),
     }
 
 

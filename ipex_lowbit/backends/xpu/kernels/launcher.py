@@ -1,5 +1,7 @@
 """The one place where kernels are launched, and the checks of what they are given."""
 
+import functools
+import importlib
 from typing import Any
 
 import torch
@@ -14,10 +16,28 @@ from ....spec import Norm
 _NORM_KINDS = (None, "rms", "layer")
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **named: Any) -> None:
+@functools.cache
+def _warp_size_option() -> str | None:
+    """Intel's Triton has had two names for it."""
+    try:
+        fields = importlib.import_module("triton.backends.intel.compiler").XPUOptions.__dataclass_fields__
+    except (ImportError, AttributeError):
+        return None
+    return next((name for name in ("warp_size", "threads_per_warp") if name in fields), None)
+
+
+def warp_options(threads: int, device: torch.device) -> dict[str, int]:
+    """An Arc's warp has 4 KB of registers whatever its size. So 16 threads each get 64, where 32 would spill."""
+    if device.type == "xpu" and (option := _warp_size_option()):
+        return {"num_warps": threads // 16, option: 16}
+    return {"num_warps": threads // 32}
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, threads: int = 128, **named: Any) -> None:
     """Launches a kernel on its first argument's device. Triton itself would use the current device."""
-    with getattr(torch, args[0].device.type).device(args[0].device):
-        kernel[grid](*args, **named)
+    device = args[0].device
+    with getattr(torch, device.type).device(device):
+        kernel[grid](*args, **named, **warp_options(threads, device))
 
 
 def vector(tensor: Tensor | None, size: int, like: Tensor) -> Tensor | None:

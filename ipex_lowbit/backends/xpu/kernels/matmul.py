@@ -33,7 +33,7 @@ def _gemv(
         a, b, c, d = quad_weights(
             panel, lane[None, :], quad, cols, codebook, BITS, ZERO, HEADER, RUN, BF16, SUPER, FACTORS
         )
-        at = inputs + tl.broadcast_to(tl.minimum(4 * quad, cols - 4), (QUADS, 16))
+        at = inputs + tl.minimum(4 * quad, cols - 4)
         products = a * tl.load(at).to(tl.float32) + b * tl.load(at + 1).to(tl.float32)
         products += c * tl.load(at + 2).to(tl.float32) + d * tl.load(at + 3).to(tl.float32)
         sums += tl.where(4 * quad < cols, products, 0.0)
@@ -109,7 +109,7 @@ def gemv(format: Format, panels: Tensor, x: Tensor, experts: Tensor | None = Non
     y, x = x.new_empty(count, each * PANEL), launcher.padded(x, 4)
     launcher.launch(
         _gemv, (each * count,), y, x, panels, experts, count, y.shape[1], x.shape[1],
-        **format_arguments(format, panels), SHARE=count // len(x), QUADS=_QUADS, num_warps=16,
+        **format_arguments(format, panels), SHARE=count // len(x), QUADS=_QUADS, threads=512,
     )  # fmt: skip
     return y
 
@@ -126,7 +126,7 @@ def gemm(format: Format, panels: Tensor, x: Tensor, experts: Tensor | None = Non
     launcher.launch(
         _gemm, (tiles, triton.cdiv(y.shape[1], _TILE_ROWS)), y, x.contiguous(), panels, order, starts, count,
         y.shape[1], x.shape[1], **format_arguments(format, panels), SHARE=count // len(x), EXPERTS=stacked,
-        SPAN=triton.next_power_of_2(stacked), TOKENS=_TILE_TOKENS, ROWS=_TILE_ROWS, num_warps=8,
+        SPAN=triton.next_power_of_2(stacked), TOKENS=_TILE_TOKENS, ROWS=_TILE_ROWS, threads=256,
     )  # fmt: skip
     return y
 
@@ -135,7 +135,7 @@ def _decoded(format: Format, panels: Tensor, ids: Tensor | None, out: Tensor, at
     cols = out.shape[1]
     launcher.launch(
         _decode, (len(out) // at_once, triton.cdiv(cols, _COLS)), out, panels, ids, cols,
-        **format_arguments(format, panels), ROWS=at_once, COLS=_COLS, num_warps=8,
+        **format_arguments(format, panels), ROWS=at_once, COLS=_COLS, threads=256,
     )  # fmt: skip
     return out
 

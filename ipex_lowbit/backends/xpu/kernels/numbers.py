@@ -7,13 +7,14 @@ LAYER_NORM = tl.constexpr(2)
 
 
 @triton.jit
-def fp16_at(at: tl.tensor) -> tl.tensor:
-    return tl.load(at.to(tl.pointer_type(tl.float16))).to(tl.float32)
+def fp16_at(at: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """The index counts numbers and not bytes, so that the compiler sees neighbours and gives them to one warp."""
+    return tl.load(at.to(tl.pointer_type(tl.float16)) + index).to(tl.float32)
 
 
 @triton.jit
-def bf16_at(at: tl.tensor) -> tl.tensor:
-    return (tl.load(at.to(tl.pointer_type(tl.int16))).to(tl.int32) << 16).to(tl.float32, bitcast=True)
+def bf16_at(at: tl.tensor, index: tl.tensor) -> tl.tensor:
+    return (tl.load(at.to(tl.pointer_type(tl.int16)) + index).to(tl.int32) << 16).to(tl.float32, bitcast=True)
 
 
 @triton.jit

@@ -31,13 +31,13 @@ def format_arguments(format: Format, panels: Tensor) -> dict[str, Any]:
 
 
 @triton.jit
-def _word_at(at: tl.tensor) -> tl.tensor:
-    return tl.load(at.to(tl.pointer_type(tl.int32)))
+def _word_at(at: tl.tensor, lane: tl.tensor) -> tl.tensor:
+    return tl.load(at.to(tl.pointer_type(tl.int32)) + lane)
 
 
 @triton.jit
-def _half_at(at: tl.tensor, BF16: tl.constexpr) -> tl.tensor:
-    return bf16_at(at) if BF16 else fp16_at(at)
+def _half_at(at: tl.tensor, lane: tl.tensor, BF16: tl.constexpr) -> tl.tensor:
+    return bf16_at(at, lane) if BF16 else fp16_at(at, lane)
 
 
 @triton.jit
@@ -49,14 +49,14 @@ def _codes(planes: tl.tensor, lane: tl.tensor, group: tl.tensor, BITS: tl.conste
         for column in tl.static_range(1, 4):
             word |= tl.load(at + 16 * column).to(tl.int32) << (8 * column)
     elif BITS == 8:
-        word = _word_at(planes + 64 * group + 4 * lane)
+        word = _word_at(planes + 64 * group, lane)
     else:
         LOW: tl.constexpr = 4 if BITS >= 4 else 2
-        word = _word_at(planes + 64 * (group * LOW // 8) + 4 * lane) >> (group * LOW % 8)
+        word = _word_at(planes + 64 * (group * LOW // 8), lane) >> (group * LOW % 8)
         word &= 0x01010101 * ((1 << LOW) - 1)
         if BITS > LOW:
             bit = group * (BITS - LOW)
-            high = _word_at(planes + 64 * (LOW + bit // 8) + 4 * lane) >> (bit % 8)
+            high = _word_at(planes + 64 * (LOW + bit // 8), lane) >> (bit % 8)
             word |= (high & (0x01010101 * ((1 << (BITS - LOW)) - 1))) << LOW
     return word
 
@@ -77,27 +77,28 @@ def quad_weights(
     quad = tl.minimum(quad, (cols - 1) // 4)
     block, group = panel + FACTORS + (cols + 255) // 256 * SUPER + quad // 8 * (HEADER + 64 * BITS), quad % 8
     if BITS == 16:
-        at = block + 128 * group + 2 * lane
-        a, b, c, d = _half_at(at, BF16), _half_at(at + 32, BF16), _half_at(at + 64, BF16), _half_at(at + 96, BF16)
+        at = block + 128 * group
+        a, b = _half_at(at, lane, BF16), _half_at(at + 32, lane, BF16)
+        c, d = _half_at(at + 64, lane, BF16), _half_at(at + 96, lane, BF16)
     else:
         word, minimum = _codes(block + HEADER, lane, group, BITS, RUN), 0.0
         if SUPER > 0:
-            factors = panel + quad // 64 * SUPER + 2 * lane
+            factors = panel + quad // 64 * SUPER
             whole = tl.load(block + group // 4 * 16 + lane).to(tl.int32)
             if SUPER == 64:
-                scale, minimum = fp16_at(factors) * (whole & 15), -fp16_at(factors + 32) * (whole >> 4)
+                scale, minimum = fp16_at(factors, lane) * (whole & 15), -fp16_at(factors + 32, lane) * (whole >> 4)
             else:
-                scale = fp16_at(factors) * ((whole ^ 128) - 128)
+                scale = fp16_at(factors, lane) * ((whole ^ 128) - 128)
         elif FACTORS > 0:
             byte = tl.load(block + lane).to(tl.int32)
             scale = ((byte & 128) << 8 | (byte & 127) << 6).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
-            scale *= bf16_at(panel + 4 * lane + 2)  # A factor is a power of two, so its upper half is all of it.
+            scale *= _word_at(panel, lane).to(tl.float32, bitcast=True)
         elif HEADER == 16:
             scale = tl.maximum(tl.load(block + lane).to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
         else:
-            scale = fp16_at(block + 2 * lane)
+            scale = fp16_at(block, lane)
             if HEADER == 64:
-                minimum = fp16_at(block + 32 + 2 * lane)
+                minimum = fp16_at(block + 32, lane)
         a, b = _value(word, codebook, 0, ZERO) * scale + minimum, _value(word, codebook, 1, ZERO) * scale + minimum
         c, d = _value(word, codebook, 2, ZERO) * scale + minimum, _value(word, codebook, 3, ZERO) * scale + minimum
     return a, b, c, d

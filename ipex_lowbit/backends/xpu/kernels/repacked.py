@@ -18,13 +18,12 @@ def _nibble_words(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Returns words of eight codes, and the scale and the offset that make weights of those codes."""
     words = (cols + 31) // 32 * 4
-    word = tl.minimum(word, words - 1)
-    at = (word // 4).to(tl.int64) * rows + row
+    at = (tl.minimum(word, words - 1) // 4).to(tl.int64) * rows + row
     scale = tl.load(scales + at).to(tl.float32)
     offset = -8 * scale
     if minimums is not None:
         offset = tl.load(minimums + at).to(tl.float32)
-    return tl.load(data + row.to(tl.int64) * words + word), scale, offset
+    return tl.load(data + row.to(tl.int64) * words + word, word < words, 0), scale, offset
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -37,7 +36,7 @@ def _int4_gemv(
     for first in range(0, cols, 8 * WORDS):
         word = first // 8 + tl.arange(0, WORDS)[None, :]
         codes, scale, offset = _nibble_words(data, scales, minimums, rows, (first_row + output)[:, None], word, cols)
-        at = x + token * cols + tl.broadcast_to(tl.minimum(8 * word, cols - 8), (16, WORDS))
+        at = x + token * cols + tl.minimum(8 * word, cols - 8)
         products = tl.zeros((16, WORDS), tl.float32)
         for nibble in tl.static_range(8):
             weights = ((codes >> (4 * nibble)) & 15).to(tl.float32) * scale + offset
@@ -87,7 +86,7 @@ def int4_gemv(x: Tensor, data: Tensor, scales: Tensor, minimums: Tensor | None, 
     y, x = x.new_empty(len(x), rows.stop - rows.start), launcher.padded(x, 8)
     launcher.launch(
         _int4_gemv, (y.numel() // 16,), y, x, data, scales, minimums, len(data), rows.start, y.shape[1],
-        *x.shape, WORDS=_WORDS, num_warps=8,
+        *x.shape, WORDS=_WORDS, threads=512,
     )  # fmt: skip
     return y
 
@@ -106,6 +105,6 @@ def int8_gemv(x: Tensor, data: Tensor, scales: Tensor, input_scale: Tensor, stat
     y = x.new_empty(len(x), len(data))
     launcher.launch(
         _int8_gemv, (y.numel() // 16,), y, x.contiguous(), data, scales, input_scale, static_scale, len(data), *x.shape,
-        COLS=_COLS, num_warps=16,
+        COLS=_COLS, threads=512,
     )  # fmt: skip
     return y

@@ -64,6 +64,6 @@ def add_and_normalize(
         **norm_arguments("post", given.norm, width, like), **norm_arguments("sum", given.sum_norm, width, like),
         **norm_arguments("next", norm, width, like),
         MULTIPLIER=float(given.multiplier), WIDTH=width, INPUT_WIDTH=input_width, SPAN=span,
-        num_warps=min(max(span // 128, 4), 32),
+        threads=min(max(span // 4, 128), 512),
     )  # fmt: skip
     return total, total if inputs is None else inputs

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ....state.codecs import CODECS, Codec, padded
-from .numbers import bf16_at, fp16_at, nearest_integer, store
+from .numbers import bf16_at, load, nearest_integer, store
 
 FP32, FP16, BF16, INT8, FP8, INT4 = map(tl.constexpr, range(len(CODECS)))
 
@@ -97,22 +97,28 @@ def write_row(row: tl.tensor, x: tl.tensor, CODEC: tl.constexpr, DIM: tl.constex
 
 
 @triton.jit
-def read_rows(rows: tl.tensor, CODEC: tl.constexpr, DIM: tl.constexpr, SPAN: tl.constexpr) -> tl.tensor:
-    """Reads [rows, SPAN] numbers in the stored basis, with zeros past DIM."""
-    inside = (tl.arange(0, SPAN) < DIM)[None, :]
-    d, rows = tl.where(inside, tl.arange(0, SPAN)[None, :], 0), rows[:, None]
-    if CODEC == FP32:
-        x = tl.load(rows.to(tl.pointer_type(tl.float32)) + d)
-    elif CODEC == FP16:
-        x = fp16_at(rows + 2 * d)
-    elif CODEC == BF16:
-        x = bf16_at(rows + 2 * d)
-    elif CODEC == INT4:
-        nibbles = (tl.load(rows + d // 16 * 8 + d % 8).to(tl.int32) << (28 - d % 16 // 8 * 4)) >> 28
-        x = nibbles.to(tl.float32) * bf16_at(rows + DIM // 2 + d // 16 * 2)
-    else:
-        codes = tl.load(rows + d).to(tl.int8, bitcast=True).to(tl.int32)
-        if CODEC == FP8:
-            codes = ((codes << 7) & -0x4001).to(tl.int16).to(tl.float16, bitcast=True)
-        x = codes.to(tl.float32) * bf16_at(rows + DIM)
-    return tl.where(inside, x, 0.0)
+def read_rows(
+    rows: tl.tensor, CODEC: tl.constexpr, DIM: tl.constexpr, SPAN: tl.constexpr, KEYS: tl.constexpr
+) -> tl.tensor:
+    """Reads [KEYS, SPAN] numbers in the stored basis, with zeros past DIM."""
+    d = tl.arange(0, SPAN)[None, :]
+    if CODEC < INT8:
+        TYPE: tl.constexpr = tl.float32 if CODEC == FP32 else tl.float16 if CODEC == FP16 else tl.bfloat16
+        # Told that these rows are aligned, the compiler reads 16 bytes at a time.
+        x = load(tl.multiple_of(rows.to(tl.pointer_type(TYPE)), 16)[:, None] + d, d < DIM)
+    else:  # These rows are aligned to two bytes only.
+        PAIRS: tl.constexpr = SPAN // 4 if CODEC == INT4 else SPAN // 2
+        pair, end = tl.arange(0, PAIRS)[None, :], DIM * PAIRS // SPAN
+        pairs = tl.load(rows[:, None].to(tl.pointer_type(tl.int16)) + pair, pair < end, 0).to(tl.int32)
+        if CODEC == INT4:
+            scales = bf16_at(rows[:, None] + DIM // 2, tl.minimum(pair, end - 1) // 4)
+            low = tl.join(((pairs << 28) >> 28) * scales, ((pairs << 20) >> 28) * scales)
+            high = tl.join(((pairs << 24) >> 28) * scales, ((pairs << 16) >> 28) * scales)
+            halves = tl.reshape(tl.join(low, high), (KEYS, SPAN // 16, 8, 2))
+            x = tl.reshape(tl.permute(halves, (0, 1, 3, 2)), (KEYS, SPAN))
+        else:
+            codes = tl.reshape(tl.join((pairs << 24) >> 24, pairs >> 8), (KEYS, SPAN))
+            if CODEC == FP8:
+                codes = ((codes << 7) & -0x4001).to(tl.int16).to(tl.float16, bitcast=True)
+            x = codes.to(tl.float32) * bf16_at(rows[:, None] + DIM, 0)
+    return x
