@@ -1,6 +1,6 @@
 """Small, fast Hugging Face models on CPUs and Intel GPUs. Importing it registers the quantizer with transformers."""
 
-from .errors import CheckpointError, FallbackWarning
+from .errors import CheckpointError, FallbackWarning, RankError
 from .hf.auto import (
     AutoModel,
     AutoModelForCausalLM,
@@ -31,6 +31,7 @@ __all__ = [
     "CheckpointError",
     "FallbackWarning",
     "LowBitConfig",
+    "RankError",
     "__version__",
     "dequantize",
     "explain",

@@ -47,8 +47,11 @@ class Report:
     rank: int = 0
     tp_size: int = 1  # With more than one rank, `weight_bytes` are this rank's.
     left_whole: dict[str, str] = field(default_factory=dict)  # Why a layer or a sublayer is not sharded.
+    decode_graph: bool | None = None  # On a GPU, whether the engine's latest decode step ran as a graph.
+    decode_graph_reason: str | None = None  # Why it did not.
 
     def __repr__(self) -> str:
+        graph = "replayed" if self.decode_graph else f"none, because {self.decode_graph_reason}"
         rows = [
             ("backend", self.backend),
             *([("rank", f"{self.rank} of {self.tp_size}")] if self.tp_size > 1 else []),
@@ -60,6 +63,7 @@ class Report:
                 "decode loop",
                 ", because ".join(filter(None, (self.decode_loop or "not run yet", self.decode_loop_reason))),
             ),
+            *([] if self.decode_graph is None else [("decode graph", graph)]),
             ("fallback calls", str(self.fallback_calls)),
             *(("fallback", f"{count} calls: {reason}") for reason, count in self.fallbacks.items()),
             *(("other format", line) for line in _by_reason(self.format_reasons)),
@@ -162,6 +166,7 @@ def explain(model: nn.Module) -> Report:
         if parameter.is_floating_point() and type(parameter) is not PackedWeight
     ]
     engine = next((vars(module)[ENGINE_SLOT] for module in model.modules() if ENGINE_SLOT in vars(module)), None)
+    outcome = engine.plan.engine.runner.graph_outcome if engine and engine.plan and engine.loop == "engine" else None
     quantized, ranks = sum(counts.values()), ranks_of(model)
     devices = dict.fromkeys(parameter.device for parameter in model.parameters()) or {torch.device("cpu"): None}
     return Report(
@@ -189,4 +194,6 @@ def explain(model: nn.Module) -> Report:
         rank=ranks.rank if ranks else 0,
         tp_size=ranks.size if ranks else 1,
         left_whole=_left_whole(root, prefix, blocks) if ranks else {},
+        decode_graph=outcome[0] if outcome else None,
+        decode_graph_reason=outcome[1] if outcome else None,
     )

@@ -25,9 +25,7 @@ def notes_for(device: _torch.device) -> list[str]:
     notes = verification.failures(device)
     if device.type == "cpu" and not cpu.core():
         notes.append("the native core is missing or switched off")
-    if xpu.serves(device) and (missing := xpu.why_no_triton()):
-        notes.append(f"plain torch serves in place of the Triton kernels: {missing}")
-    return notes
+    return notes + (xpu.notes(device) if xpu.serves(device) else [])
 
 
 def _check_device(operand: Operand, x: Tensor) -> None:

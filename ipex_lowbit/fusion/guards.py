@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, UntypedStorage, nn
 
 from .. import transformers_internals as internals
+from ..backends.xpu import serves
 from ..errors import Unsupported
 from ..introspection import stock_class
 from ..nn.bound import Bound
@@ -31,6 +32,9 @@ def settings_of(module: nn.Module) -> list[str]:
 
 
 def _has_address(tensor: Tensor) -> bool:
+    """The native core keeps addresses, and so does a GPU's graph."""
+    if serves(tensor.device):
+        return not isinstance(tensor, PackedWeight)
     return tensor.is_cpu and type(tensor) in (Tensor, nn.Parameter)
 
 
@@ -89,11 +93,11 @@ class Guards:
         ]
         self.mutable_copies = list(map(_copy_of, self.mutable))
 
-        # Only native code keeps addresses. The aliases stop an address from being reused while it is compared.
+        # The aliases stop an address from being reused while it is compared.
         self.addressed = [tensor for tensor in self.tensors if _has_address(tensor)]
         self.aliases = [each.data for each in self.addressed]
         self.addresses, self.strides = list(map(Tensor.data_ptr, self.aliases)), list(map(Tensor.stride, self.aliases))
-        self.storages = [each.untyped_storage() for each in self.aliases]
+        self.storages = [each.untyped_storage() for each in self.aliases if each.is_cpu]
         self.storage_addresses = list(map(UntypedStorage.data_ptr, self.storages))
         self.hooks = GLOBAL_HOOKS + [
             table for part in self.parts.values() for table in (part._forward_hooks, part._forward_pre_hooks)

@@ -553,10 +553,9 @@ def _on_a_simulated_card(folder, build_folder):
         patch.setattr("transformers.distributed.utils._bind_local_device", lambda *_: card)
         patch.setattr(rank_groups.RankGroup, "join", lambda device: join(torch.device("cpu")))
         patch.setattr(rank_groups.RankGroup, "sum", through_the_host)
-        for module in ("", ".linear", ".runner"):
-            patch.setattr(f"ipex_lowbit.backends.xpu{module}.why_no_triton", lambda: "switched off")
+        small = {"llama-biased": tiny.text(1, 2), "intern-vit": {"pixel_values": tiny.pixels(1, 3, 7, 7)}}
         for family, changes in (("llama-biased", BLOCKY), ("intern-vit", HEADS_25)):
-            (model, stock), given = load(folder / family, family, changes), tiny.inputs(family)
+            (model, stock), given = load(folder / family, family, changes), small[family]
             assert {each.device for each in model.parameters()} == {card}
             assert worst(tiny.result(model, tiny.on(card, given)), tiny.result(stock, given)) < BOUND
             tiny.assert_fused(model, "xpu")

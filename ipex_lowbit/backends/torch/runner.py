@@ -31,6 +31,11 @@ def angles_of(op: Attention, segment: Segment, kind: int) -> tuple[Tensor, Tenso
     return cos, sin
 
 
+def position_rows(segments: Sequence[Segment]) -> Tensor:
+    """The position embeddings of the new tokens, for a stack that `adds_positions`."""
+    return joined([each.rotaries[0][0][each.rotary_row :][: each.tokens] for each in segments], 0)
+
+
 def mask_of(op: Attention, segment: Segment) -> Tensor | None:
     mask = segment.cross_mask if op.is_cross else segment.mask
     return None if mask is None else mask[None]
@@ -45,6 +50,27 @@ def visible_tokens(segment: Segment, first: int, end: int) -> Tensor | None:
 
 def visible_keys(op: Attention, segment: Segment, first: int, end: int) -> Tensor | None:
     return None if op.is_cross or segment.mask is not None else visible_tokens(segment, first, end)
+
+
+def _recurrent_past(segment: Segment) -> int:
+    return segment.recurrent_states[0].length if segment.recurrent_states else 0
+
+
+def has_new_padding(segments: Sequence[Segment]) -> bool:
+    """Whether a mask covers any of the tokens that a recurrent op is about to read."""
+    return any(each.visible is not None and len(each.visible) > _recurrent_past(each) for each in segments)
+
+
+def padding_as_zeros(x: Tensor, segments: Sequence[Segment]) -> Tensor:
+    """The [1, tokens, width] input of a recurrent op."""
+    if not has_new_padding(segments):
+        return x
+    parts = list(x.split([each.tokens for each in segments], 1))
+    for number, segment in enumerate(segments):
+        past = _recurrent_past(segment)
+        if (visible := visible_tokens(segment, past, past + segment.tokens)) is not None:
+            parts[number] = parts[number].masked_fill(~visible[:, None], 0)
+    return joined(parts, 1)
 
 
 class DecodeStep:
@@ -66,6 +92,9 @@ class DecodeStep:
 
 class TorchRunner:
     """Hidden states are [1, tokens, width] throughout, and heads [1, tokens, heads, head_dim]."""
+
+    # Whether the latest decode step ran as a graph, and if not why. It is None where there are no graphs to speak of.
+    graph_outcome: tuple[bool, str | None] | None = None
 
     def __init__(self, stack: Stack) -> None:
         self.stack = stack
@@ -120,8 +149,7 @@ class TorchRunner:
         stack, step = self.stack, self.with_layer_inputs(step)
         given = self._embed(step.ids) if step.x is None else step.x
         if stack.adds_positions:
-            rows = [each.rotaries[0][0][each.rotary_row :][: each.tokens] for each in step.segments]
-            given = given + joined(rows, 0)
+            given = given + position_rows(step.segments)
         x, dtype = given.flatten(0, -2)[None], given.dtype
         for number, layer in enumerate(stack.layers):
             op_input, joining = x, None
@@ -156,11 +184,14 @@ class TorchRunner:
     def _embed(self, ids: Sequence[int]) -> Tensor:
         weight = self.stack.embedding.weight
         check_ids(ids, len(weight))
-        on_device = torch.tensor(ids, device=weight.device)
+        return self._embed_checked(torch.tensor(ids, device=weight.device))
+
+    def _embed_checked(self, ids: Tensor) -> Tensor:
+        weight = self.stack.embedding.weight
         if hasattr(weight, "matrix"):
-            rows = self.look_up(Operand(weight.matrix, dtype=self.stack.dtype), on_device)
+            rows = self.look_up(Operand(weight.matrix, dtype=self.stack.dtype), ids)
         else:
-            rows = F.embedding(on_device, weight)
+            rows = F.embedding(ids, weight)
         return rows if self.stack.embedding_scale == 1 else rows * self.stack.embedding_scale
 
     def _logits(self, x: Tensor, tokens: Sequence[int]) -> Tensor:
@@ -197,12 +228,7 @@ class TorchRunner:
     def _recurrent(self, op: Recurrent, x: Tensor, step: Step) -> Tensor:
         index, lengths = self.stack.recurrents.index(op), [each.tokens for each in step.segments]
         states = [each.recurrent_states[index] if each.recurrent_states else None for each in step.segments]
-        parts = list(x.split(lengths, 1))
-        for number, (segment, state) in enumerate(zip(step.segments, states, strict=True)):
-            past = 0 if state is None else state.length
-            if (visible := visible_tokens(segment, past, past + segment.tokens)) is not None:
-                parts[number] = parts[number].masked_fill(~visible[:, None], 0)
-        projected = self._adapted(op.inputs, joined(parts, 1))[0].split(lengths)
+        projected = self._adapted(op.inputs, padding_as_zeros(x, step.segments))[0].split(lengths)
         mixed = [mix(op, each, state) for each, state in zip(projected, states, strict=True)]
         return self._adapted((op.out,), joined(mixed, 0)[None])
 

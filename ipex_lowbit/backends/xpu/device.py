@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..verification import verified
+from .. import verification
 
 _TRITON_NEEDS = "It needs a C++ compiler, and Level Zero's headers: install libze-dev, or set ZE_PATH to its SDK."
 
@@ -39,7 +39,11 @@ def notes(device: torch.device) -> list[str]:
     found = []
     if missing := why_no_triton():
         found.append(f"plain torch serves in place of the Triton kernels: {missing}")
-    if device.type == "xpu" and torch.__version__ < "2.12" and not triton_works(device):
+    if (
+        device.type == "xpu"
+        and torch.__version__ < "2.12"
+        and (missing or verification.verdicts.get(("Triton", device)))
+    ):
         found.append("each RMS norm takes several launches: without Triton, a fused one needs torch 2.12")
     if missing := why_no_int8_matmul(device):
         found.append(f"w8a8 multiplies a prompt in floats: {missing}")
@@ -62,7 +66,7 @@ def triton_works(device: torch.device) -> bool:
         return [(kernels().count_to(32, device), torch.arange(32, device="cpu"))]
 
     advice = _TRITON_NEEDS if device.type == "xpu" else ""
-    return not why_no_triton() and verified("Triton", device, compare, advice)
+    return not why_no_triton() and verification.verified("Triton", device, compare, advice)
 
 
 def kernels() -> Any:

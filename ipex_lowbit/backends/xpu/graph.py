@@ -5,6 +5,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,8 +20,8 @@ PATH = "The graph of a decode step"
 _TRIAL_STEPS = 2  # After the step that it was recorded on, so with other tokens and other lengths.
 _MOST_SEQUENCES, _MOST_GRAPHS = 32, 48
 
-# Runs a step that reads its table, and perhaps some further tensors.
-Run = Callable[[StepTable, Sequence[Tensor | None]], Tensor]
+Extras = Sequence[Tensor | None]  # What a step is given beside its table.
+Run = Callable[[StepTable, Extras], Tensor]
 
 
 def _graph_class(device: torch.device) -> Any:
@@ -39,7 +40,7 @@ def why_no_graphs(device: torch.device) -> str | None:
 class _Graph:
     """Has a buffer of its own for each input. All else that a step reads, it finds through the table."""
 
-    def __init__(self, run: Run, table: StepTable, extras: Sequence[Tensor | None], pool: Any) -> None:
+    def __init__(self, run: Run, table: StepTable, extras: Extras, pool: Any) -> None:
         device, runtime = table.device, getattr(torch, table.device.type)
         with torch.inference_mode(False):
             self.table = table.on_host.to(device)
@@ -65,7 +66,7 @@ class _Graph:
         if MergedBuffer.repacks != self.repacks:
             raise RuntimeError("a weight is repacked in every step")
 
-    def replay(self, table: StepTable, extras: Sequence[Tensor | None]) -> Tensor:
+    def replay(self, table: StepTable, extras: Extras) -> Tensor:
         for buffer, given in zip((self.table, *self.extras), (table.on_host, *extras), strict=True):
             if buffer is not None and given is not None:
                 buffer.copy_(given, non_blocking=True)
@@ -74,73 +75,66 @@ class _Graph:
         return self.logits.clone()
 
 
+def _agrees(replay: Callable[[], Tensor], plain: Callable[[], Tensor], device: torch.device) -> tuple[Tensor, bool]:
+    """Returns the plain step's logits, and whether the replay before it gave the same."""
+    try:
+        replayed: Tensor | Exception = replay()
+    except Exception as error:
+        replayed = error
+    logits = plain()
+
+    def compare() -> list[tuple[Tensor, Tensor]]:
+        if isinstance(replayed, Exception):
+            raise replayed
+        return [(replayed.nan_to_num(1, 1, 1), logits.nan_to_num(1, 1, 1))]  # A model's own overflow is no fault.
+
+    return logits, verification.verify_again(PATH, device, compare)
+
+
 class DecodeGraphs:
     """One runner's graphs, for the steps that give each sequence one token."""
 
     def __init__(self) -> None:
         self._graphs: dict[tuple[Any, ...], _Graph] = {}
-        self.obstacle: str | None = None  # Why the latest decode step was not replayed.
 
-    def __call__(self, run: Run, new_table: Callable[[], StepTable], extras: Sequence[Tensor | None]) -> Tensor:
-        """A step commits nothing, so it may run several times. The plain step has the last word on the states."""
+    def __call__(self, run: Run, new_table: Callable[[], StepTable], extras: Extras) -> tuple[Tensor, str | None]:
+        """Returns the logits, and the reason if no graph serves such steps.
+
+        A step commits nothing, so it may run several times. Until a graph is trusted, the states get the plain step's.
+        """
         table = new_table()
-        self.obstacle = why_no_graphs(table.device)
+        device, obstacle = table.device, why_no_graphs(table.device)
         if len(table.segments) > _MOST_SEQUENCES:
-            self.obstacle = f"there are more than {_MOST_SEQUENCES} sequences"
-        elif torch.is_autocast_enabled(table.device.type):
-            self.obstacle = "autocast is on"
-        if self.obstacle:
-            return run(table, extras)
-        stream = getattr(torch, table.device.type).current_stream(table.device)
+            obstacle = f"there are more than {_MOST_SEQUENCES} sequences"
+        elif torch.is_autocast_enabled(device.type):
+            obstacle = "autocast is on"
+        if obstacle:
+            return run(table, extras), obstacle
+        stream = getattr(torch, device.type).current_stream(device)
         key = stream, len(table.segments), table.state_layouts, table.angle_layouts
         with verification.lock:  # The graph's buffers, and the weights' layouts, are this thread's meanwhile.
-            if any(each.repacks != MergedBuffer.repacks for each in self._graphs.values()):
+            if self._graphs and next(iter(self._graphs.values())).repacks != MergedBuffer.repacks:
                 self._graphs.clear()
-            if (graph := self._graphs.get(key)) is None:
-                return self._record(key, run, table, new_table, extras)
-            if not graph.trials_left:
-                return graph.replay(table, extras)
-            graph.trials_left -= 1
-            return self._try(lambda: graph.replay(table, extras), lambda: run(new_table(), extras), table.device)
+            if (graph := self._graphs.get(key)) is not None and not graph.trials_left:
+                return graph.replay(table, extras), None
+            if graph is not None:
+                graph.trials_left -= 1
+                logits, is_right = _agrees(partial(graph.replay, table, extras), partial(run, table, extras), device)
+            else:
+                logits = run(table, extras)  # It compiles and tests the kernels, and repacks the weights.
+                if table.host_reads:
+                    return logits, table.host_reads[0]
+                _, is_right = _agrees(partial(self._record, key, run, new_table(), extras), lambda: logits, device)
+                logits = logits if is_right else run(table, extras)
+            if not is_right:
+                self._graphs.clear()
+            return logits, why_no_graphs(device)
 
-    def _record(
-        self,
-        key: tuple[Any, ...],
-        run: Run,
-        table: StepTable,
-        new_table: Callable[[], StepTable],
-        extras: Sequence[Tensor | None],
-    ) -> Tensor:
-        logits = run(table, extras)  # It compiles and tests the kernels, and repacks the weights.
-        if table.host_reads:
-            self.obstacle = table.host_reads[0]
-            return logits
+    def _record(self, key: tuple[Any, ...], run: Run, table: StepTable, extras: Extras) -> Tensor:
+        """Returns the new graph's first logits."""
         if len(self._graphs) >= _MOST_GRAPHS:
             self._graphs.clear()
         # Graphs that run on one stream can share their scratch memory, since a result is copied out at once.
         pool = next((graph.graph.pool() for other, graph in self._graphs.items() if other[0] == key[0]), None)
-
-        def record_and_replay() -> Tensor:
-            self._graphs[key] = _Graph(run, new_table(), extras, pool)
-            return self._graphs[key].replay(table, extras)
-
-        self._try(record_and_replay, lambda: logits, table.device)
-        return run(new_table(), extras) if self.obstacle else logits
-
-    def _try(self, replay: Callable[[], Tensor], plain: Callable[[], Tensor], device: torch.device) -> Tensor:
-        """Compares a replay with the plain step, and returns the plain step's logits."""
-        try:
-            replayed: Tensor | Exception = replay()
-        except Exception as error:
-            replayed = error
-        logits = plain()
-
-        def compare() -> list[tuple[Tensor, Tensor]]:
-            if isinstance(replayed, Exception):
-                raise replayed
-            return [(replayed.nan_to_num(1, 1, 1), logits.nan_to_num(1, 1, 1))]  # A model's own overflow is no fault.
-
-        if not verification.verify_again(PATH, device, compare):
-            self._graphs.clear()
-            self.obstacle = why_no_graphs(device)
-        return logits
+        self._graphs[key] = _Graph(run, table, extras, pool)
+        return self._graphs[key].replay(table, extras)

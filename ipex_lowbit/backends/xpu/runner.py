@@ -13,12 +13,11 @@ from ...spec import MLP, Attention, Experts, Norm, Recurrent, Stack, Sublayer
 from ...spec.projections import adapters_of, base_of
 from ...state import RecurrentState
 from ..step import Step, check_ids
-from ..torch.linear import joined
-from ..torch.runner import TorchRunner
+from ..torch.runner import TorchRunner, has_new_padding, padding_as_zeros, position_rows
 from . import attention, experts, linear, recurrent
 from .activation import activate
 from .device import triton_works
-from .graph import DecodeGraphs
+from .graph import DecodeGraphs, Extras
 from .operands import Inputs, Outputs, Update
 from .residual import add_and_normalize
 from .table import StepTable
@@ -56,12 +55,20 @@ def _is_decoding(step: Step) -> bool:
     )
 
 
+def _with_recurrent_states(step: Step, stack: Stack) -> Step:
+    """The kernels need states, even where nothing is to be remembered."""
+    if not stack.recurrents or step.segments[0].recurrent_states:
+        return step
+    fresh = (tuple(RecurrentState(op, stack.device) for op in stack.recurrents) for _ in step.segments)
+    return step._replace(segments=[replace(each, recurrent_states=next(fresh)) for each in step.segments])
+
+
 class DeviceRunner(TorchRunner):
     """Its own hidden states are [tokens, width]. Without Triton it is the plain runner over oneDNN's matmuls."""
 
     def __init__(self, stack: Stack) -> None:
         super().__init__(stack)
-        self.graphs, self._verdicts = DecodeGraphs(), dict[tuple[Any, ...], bool]()
+        self._graphs, self._verdicts = DecodeGraphs(), dict[tuple[Any, ...], bool]()
 
     def project(self, linears: Sequence[nn.Module], x: Tensor) -> Tensor:
         return linear.project(linears, x)
@@ -77,31 +84,31 @@ class DeviceRunner(TorchRunner):
     def __call__(self, step: Step) -> Tensor:
         stack, device, is_decoding = self.stack, self.stack.device, _is_decoding(step)
         if not triton_works(device):
-            self.graphs.obstacle = "it needs Triton"
+            self.graph_outcome = (False, "it needs Triton") if is_decoding else self.graph_outcome
             return super().__call__(step)
         if step.x is not None and step.x.device != device:
             raise RuntimeError(f"The input is on {step.x.device}, but the layer is on {device}.")
-        step, positions = self.with_layer_inputs(step), None
+        step, positions = _with_recurrent_states(self.with_layer_inputs(step), stack), None
         if step.x is None:
             check_ids(step.ids, len(stack.embedding.weight))
         if stack.adds_positions:
-            positions = joined([each.rotaries[0][0][each.rotary_row :][: each.tokens] for each in step.segments], 0)
-        if stack.recurrents and not step.segments[0].recurrent_states:
-            fresh = [tuple(RecurrentState(op, device) for op in stack.recurrents) for _ in step.segments]
-            step = step._replace(
-                segments=[replace(each, recurrent_states=own) for each, own in zip(step.segments, fresh, strict=True)]
-            )
+            positions = position_rows(step.segments)
         new_table, extras = partial(StepTable, step, device), (step.layer_inputs, positions)
-        if is_decoding and not stack.has_collectives and not (stack.recurrents and self._hides_tokens(step)):
-            return self.graphs(self._run, new_table, extras)
-        if is_decoding:
-            self.graphs.obstacle = "it waits for other ranks" if stack.has_collectives else "a new token is masked"
-        return self._run(new_table(), extras)
+        if not is_decoding:
+            return self._run(new_table(), extras)
+        obstacle: str | None
+        if stack.has_collectives or (stack.recurrents and has_new_padding(step.segments)):
+            obstacle = "it waits for other ranks" if stack.has_collectives else "a new token is masked"
+            logits = self._run(new_table(), extras)
+        else:
+            logits, obstacle = self._graphs(self._run, new_table, extras)
+        self.graph_outcome = obstacle is None, obstacle
+        return logits
 
-    def _run(self, table: StepTable, extras: Sequence[Tensor | None]) -> Tensor:
+    def _run(self, table: StepTable, extras: Extras) -> Tensor:
         stack, (layer_inputs, positions) = self.stack, extras
         step = table.step._replace(layer_inputs=layer_inputs)
-        given = self._embedded(table.section("ids")) if step.x is None else step.x
+        given = self._embed_checked(table.section("ids")) if step.x is None else step.x
         x = self._run_layers((given if positions is None else given + positions).flatten(0, -2), step, table)
         return x.reshape(given.shape) if stack.head is None else self._logits(x[None], step.logit_tokens)
 
@@ -210,37 +217,6 @@ class DeviceRunner(TorchRunner):
         )
         return Outputs(experts.run_experts(op, self.activations[op], inputs.values, logits))
 
-    @staticmethod
-    def _hides_tokens(step: Step) -> bool:
-        """Whether a mask covers any new token, which a recurrent op must then read as zeros."""
-        return any(
-            each.visible is not None and len(each.visible) > each.recurrent_states[0].length for each in step.segments
-        )
-
     def _recurrent_in_kernels(self, op: Recurrent, table: StepTable, inputs: Inputs, _: Tensor) -> Outputs:
-        index = self.stack.recurrents.index(op)
-        x = (
-            self.without_padding(inputs.values[None], table.step, index)
-            if self._hides_tokens(table.step)
-            else inputs.values[None]
-        )
-        projected = self._adapted(op.inputs, x)[0]
-        return _project((op.out,), Inputs(recurrent.mix(op, projected, table, index)))[0]
-
-    def without_padding(self, x: Tensor, step: Step, index: int) -> Tensor:  # MOVE
-        from ..torch.runner import visible_tokens
-
-        parts = list(x.split([each.tokens for each in step.segments], 1))
-        for number, segment in enumerate(step.segments):
-            past = segment.recurrent_states[index].length if segment.recurrent_states else 0
-            if (visible := visible_tokens(segment, past, past + segment.tokens)) is not None:
-                parts[number] = parts[number].masked_fill(~visible[:, None], 0)
-        return joined(parts, 1)
-
-    def _embedded(self, ids: Tensor) -> Tensor:  # MOVE
-        weight = self.stack.embedding.weight
-        if hasattr(weight, "matrix"):
-            rows = self.look_up(Operand(weight.matrix, dtype=self.stack.dtype), ids)
-        else:
-            rows = torch.nn.functional.embedding(ids, weight)
-        return rows if self.stack.embedding_scale == 1 else rows * self.stack.embedding_scale
+        projected = self._adapted(op.inputs, padding_as_zeros(inputs.values[None], table.segments))[0]
+        return _project((op.out,), Inputs(recurrent.mix(op, projected, table, self.stack.recurrents.index(op))))[0]
