@@ -13,6 +13,4 @@ def parser_for(description: str | None, model: str, low_bit: str = "sym_int4") -
 
 
 def load(auto_class: Any, args: argparse.Namespace, **options: Any) -> Any:
-    if args.device != "cpu":
-        options["dtype"] = "auto"  # Some models, such as Gemma, overflow in float16.
     return auto_class.from_pretrained(args.model, load_in_low_bit=args.low_bit, device_map=args.device, **options)

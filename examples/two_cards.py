@@ -21,7 +21,6 @@ args = parser.parse_args()
 model = AutoModelForCausalLM.from_pretrained(
     args.model,
     load_in_low_bit=args.low_bit,
-    dtype="auto" if torch.xpu.is_available() else torch.float32,
     distributed_config=DistributedConfig(tp_size=2),
 )
 tokenizer, is_first = AutoTokenizer.from_pretrained(args.model), torch.distributed.get_rank() == 0

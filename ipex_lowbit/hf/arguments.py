@@ -17,6 +17,8 @@ _REFUSED = {
     "quantize_kv_cache": "use kv_cache=",
 }
 _NEUTRAL = {"pipeline_parallel_stages": 1, "model_hub": "huggingface"}
+_STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
+GGUF_DTYPE = torch.bfloat16  # A GGUF file does not say what its model was trained in, and this has the range for all.
 
 
 def drop_legacy_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -26,7 +28,18 @@ def drop_legacy_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if name not in _IGNORED and name not in _REFUSED}
 
 
-def default_dtype(devices: Iterable[Any]) -> torch.dtype:
-    """Returns the default dtype of a low-bit model's activations on these devices."""
-    on_gpu = any(str(device).startswith(("xpu", "cuda")) or isinstance(device, int) for device in devices)
-    return torch.float16 if on_gpu else torch.float32
+def names_a_gpu(devices: Iterable[Any]) -> bool:
+    """Takes the values of a `device_map`, or its one device, or the name of its strategy."""
+    has_gpu = torch.xpu.is_available() or torch.cuda.is_available()
+    return any(
+        str(each).startswith(("xpu", "cuda")) or isinstance(each, int) or (has_gpu and each in _STRATEGIES)
+        for each in devices
+    )
+
+
+def default_dtype(devices: Iterable[Any], of_checkpoint: torch.dtype | str = "auto") -> Any:
+    """Returns the default dtype of a low-bit model's activations on these devices.
+
+    A GPU takes the checkpoint's own, since a model that was trained in bfloat16 may overflow in float16, as Gemma does.
+    """
+    return of_checkpoint if names_a_gpu(devices) else torch.float32

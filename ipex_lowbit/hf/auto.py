@@ -16,7 +16,7 @@ from ..quantize.calibration import needs_float_model
 from ..quantize.config import OPTIONS, LowBitConfig
 from ..quantize.packing import check_kv_cache
 from ..transformers_internals import default_rank_device
-from .arguments import HUB_ARGUMENTS, default_dtype, drop_legacy_arguments
+from .arguments import HUB_ARGUMENTS, default_dtype, drop_legacy_arguments, names_a_gpu
 from .checkpoint import intact_folder, saved_config
 from .conversion import finish
 from .distributed import load_then_shard, requested_config
@@ -197,7 +197,7 @@ class _AutoClass:
             convert_in_place(_model_in(loaded), config, calibration)
             return loaded
         if is_rotated:
-            on_cpu = default_dtype(_devices(kwargs)) == torch.float32
+            on_cpu = not names_a_gpu(_devices(kwargs))
             changes: dict[str, Any] = {"output_loading_info": False, **({"dtype": torch.float32} if on_cpu else {})}
             config = plan_load(partial(load, **changes), config, calibration)
         return load(config)

@@ -16,7 +16,7 @@ from ..nn.slots import named_slots
 from ..quantize.config import LowBitConfig
 from ..quantize.shard_plan import ShardPlan, plan_shards
 from ..quantize.sharding import apply_shards
-from .arguments import default_dtype
+from .arguments import GGUF_DTYPE
 from .conversion import finish
 
 _ARGUMENTS = ("distributed_config", "tp_size", "tp_plan")  # The last two are transformers' older spelling.
@@ -76,7 +76,7 @@ def load_then_shard(load: Callable[[dict[str, Any]], Any], arguments: dict[str, 
     check_distributed_config(config)
     device, mesh = internals.start_ranks(config, arguments.get("device_map"))
     if device.type != "cpu" and arguments.get("dtype") is None and arguments.get("torch_dtype") is None:
-        arguments["dtype"] = default_dtype([device])
+        arguments["dtype"] = GGUF_DTYPE  # Any other load has its dtype by now.
     loaded = load(arguments)
     model = loaded[0] if isinstance(loaded, tuple) else loaded
     shard(model, model.low_bit_config, device)

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
 
 from .. import transformers_internals as internals
 from ..nn.readonly import dropping_writes
@@ -37,11 +36,6 @@ class _ForeignQuantizer(LowBitQuantizer):
     def __init__(self, config: _ForeignConfig, **kwargs: Any) -> None:
         super().__init__(config.request.options, **kwargs)
         self._request = config.request
-        self._device_map: Any = None
-
-    def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
-        super().validate_environment(*args, device_map=device_map, **kwargs)
-        self._device_map = device_map  # transformers calls this again once it has settled a map such as "auto".
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **kwargs: Any) -> None:
         model.config.quantization_config = self.quantization_config
@@ -65,8 +59,8 @@ class _ForeignQuantizer(LowBitQuantizer):
         skipping = internals.load_without(model, {*self._load.sources, *self._load.float_stacks}, self._load.taken)
         return [skipping, *super().update_weight_conversions(weight_conversions, model)]
 
-    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
-        return self._load.bytes_per_weight(param_name) or param.element_size()
+    def _packed_size(self, param_name: str) -> float | None:
+        return self._load.bytes_per_weight(param_name)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         config = self._load.final_config()

@@ -30,15 +30,21 @@ class _ShardedLoad(NamedTuple):
     plan: ShardPlan | None  # A packed checkpoint is planned once it is loaded.
 
 
+def _is_xpu(place: Any) -> bool:
+    return torch.xpu.is_available() if isinstance(place, int) else str(place).startswith("xpu")
+
+
 @internals.register_quantizer(METHOD)
 class LowBitQuantizer(internals.HfQuantizer):
     quantization_config: LowBitConfig
     _float_load: FloatLoad | None = None
     _sharded_load: _ShardedLoad | None = None
+    _device_map: Any = None
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
         if isinstance(device_map, dict) and "disk" in device_map.values():
             raise ValueError("Low-bit weights cannot be offloaded to disk. Give every module a device in device_map.")
+        self._device_map = device_map  # transformers calls this again once it has settled a map such as "auto".
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **kwargs: Any) -> None:
         stored.refuse_ipex_llm(vars(model.config))
@@ -86,8 +92,14 @@ class LowBitQuantizer(internals.HfQuantizer):
         return self._float_load is not None and param_name in self._float_load.by_key
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        """With the map settled, transformers asks only to allocate the whole model at once. An A770 stops at 4 GB."""
+        if isinstance(self._device_map, dict) and any(map(_is_xpu, self._device_map.values())):
+            return 0
+        return self._packed_size(param_name) or param.element_size()
+
+    def _packed_size(self, param_name: str) -> float | None:
         target = self._float_load.by_key.get(param_name) if self._float_load else None
-        return target.format.bits_per_weight / 8 if target else param.element_size()
+        return target.format.bits_per_weight / 8 if target else None
 
     def get_quantize_ops(self) -> FloatLoad | None:
         return self._float_load

@@ -10,7 +10,7 @@ import torch
 from transformers.utils import cached_file
 
 from ...backends.xpu import require_device
-from ..arguments import HUB_ARGUMENTS, default_dtype
+from ..arguments import GGUF_DTYPE, HUB_ARGUMENTS, default_dtype
 from .file import GgufFile, open_gguf
 from .model import GgufModel
 
@@ -82,7 +82,7 @@ def load_packed(
         options = {name: value for name, value in options.items() if name != "low_bit"}
     arguments = dict(arguments)
     device = _one_device(arguments.pop("device_map", None))
-    dtype = _take_common(source, arguments, default_dtype([device]))
+    dtype = _take_common(source, arguments, default_dtype([device], GGUF_DTYPE))
     attention, generation = arguments.pop("attn_implementation", None), arguments.pop("generation_config", None)
     for name, value in arguments.items():
         if value is not None and value is not False:

@@ -3,6 +3,7 @@
 import copy
 import subprocess
 
+import foreign_files
 import gguf
 import pytest
 import simulated_xpu
@@ -133,6 +134,29 @@ def test_device_map(split, saved_low_bit, device, without_triton, tmp_path):
     assert error(result(loaded, on(loaded.device, given)), result(stock, given)) < 0.03
     assert greedy(loaded, on(loaded.device, given), 3, num_beams=2).shape == (2, 12)
     assert explain(loaded).fused_blocks == 2 and explain(loaded).fallback_calls == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_a_gpu_takes_the_checkpoints_dtype(dtype, device, without_triton, tmp_path):
+    model, given = tiny.build("gemma3"), tiny.text(1, 3)
+    model.model.layers[0].post_feedforward_layernorm.weight.fill_(6e4 if dtype != torch.float16 else 1)
+    model.to(dtype).save_pretrained(tmp_path)
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path, load_in_4bit=True, device_map=device.type)
+    assert loaded.dtype == dtype and result(loaded, on(device, given)).isfinite().all()
+    assert dtype == torch.float16 or not result(loaded.half(), on(device, given)).isfinite().all()
+    assert AutoModelForCausalLM.from_pretrained(tmp_path, load_in_4bit=True).dtype == torch.float32
+
+
+@pytest.mark.parametrize("source", ["float", "packed", "gptq"])
+def test_no_allocation_holds_the_whole_model(source, simulator, tmp_path, monkeypatch):
+    model = tiny.build("llama", num_hidden_layers=24).half()
+    if source == "gptq":
+        foreign_files.write(tmp_path, model, foreign_files.Gptq())
+    else:
+        (optimize_model(model) if source == "packed" else model).save_pretrained(tmp_path)
+    monkeypatch.setattr(simulated_xpu, "LARGEST_ALLOCATION", 200_000)
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path, load_in_4bit=True, device_map="xpu")
+    assert loaded.device.type == "xpu" and explain(loaded).weight_bytes > 2 * simulated_xpu.LARGEST_ALLOCATION
 
 
 @pytest.mark.parametrize(

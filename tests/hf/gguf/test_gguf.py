@@ -267,4 +267,4 @@ def test_arguments_are_applied_or_refused_by_name(tmp_path):
 
 def test_a_device_map_places_the_model(tmp_path, device):
     model = AutoModelForCausalLM.from_gguf(write_gguf(tmp_path, small_model()), device_map=str(device))[0]
-    assert (model.device.type, model.dtype) == (device.type, torch.float16)
+    assert (model.device.type, model.dtype) == (device.type, torch.bfloat16)
