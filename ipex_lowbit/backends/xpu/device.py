@@ -39,11 +39,8 @@ def notes(device: torch.device) -> list[str]:
     found = []
     if missing := why_no_triton():
         found.append(f"plain torch serves in place of the Triton kernels: {missing}")
-    if (
-        device.type == "xpu"
-        and torch.__version__ < "2.12"
-        and (missing or verification.verdicts.get(("Triton", device)))
-    ):
+    lacks_triton = missing or verification.verdicts.get(("Triton", device))
+    if lacks_triton and device.type == "xpu" and torch.__version__ < "2.12":
         found.append("each RMS norm takes several launches: without Triton, a fused one needs torch 2.12")
     if missing := why_no_int8_matmul(device):
         found.append(f"w8a8 multiplies a prompt in floats: {missing}")

@@ -66,8 +66,9 @@ class _RepackedMatrix(Matrix):
 class Int4Matrix(_RepackedMatrix):
     """Computes x @ ((q - zero) * scale).T, with q as int32 [rows, cols / 8] and the scales as [blocks, rows].
 
-    asym_int4 adds its minimums times the activations' block sums. A sym_int8 row is two rows with one scale: the high
-    nibbles with zero point 8, which count sixteen times, and the low nibbles with zero point 0.
+    The zero point is 8. asym_int4 adds each block's centre, the value of that code, times the activations' block sums.
+    From its minimum the two terms would be large and of opposite signs, and 16 bits would lose their difference.
+    A sym_int8 row is two rows with one scale: the high nibbles, which count sixteen times, and the low ones from 0.
     """
 
     token_counts: tuple[int, ...] = (1, 19)
@@ -86,40 +87,43 @@ class Int4Matrix(_RepackedMatrix):
         self.scales = scales.T[..., None].expand(-1, -1, self.nibbles_per_code).flatten(1).contiguous()
         self.minimums = minimums[0].T.contiguous() if minimums else None
         self._factors: dict[torch.dtype, tuple[Tensor, Tensor | None]] = {}
-        zeros = torch.tensor([0] if minimums else [8, 0][: self.nibbles_per_code], dtype=torch.int8, device="cpu")
+        zeros = torch.tensor([8, 0][: self.nibbles_per_code], dtype=torch.int8, device="cpu")
         repeated = zeros.to(panels.device).repeat(len(self.scales), self.rows)
         self.zeros = _zero_points.setdefault((format.name, self.scales.shape, panels.device), repeated)
 
     def factors(self, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-        """Returns the scales and the minimums for activations of `dtype`, which the op wants them to have.
+        """Returns the scales and the centres for activations of `dtype`, which the op wants them to have.
 
-        Rounding them to bfloat16 cannot be undone, so the exact ones then wait on the host for a save or a move.
+        The exact numbers that these were rounded from wait on the host for a save or a move.
         """
         dtype, device = torch.bfloat16 if dtype == torch.bfloat16 else torch.float16, self.data.device
         if dtype not in self._factors:
             with torch.inference_mode(False):
-                minimums = None if self.minimums is None else self.minimums.to(device, dtype)
-                self._factors[dtype] = self.scales.to(device, dtype), minimums
-                if torch.float16 not in self._factors:
-                    self.scales, self.minimums = (
-                        self.scales.cpu(),
-                        None if self.minimums is None else self.minimums.cpu(),
-                    )
+                scales, centres = self.scales.to(device), None
+                if self.minimums is not None:
+                    centres = (self.minimums.to(device).float() + 8 * scales.float()).to(dtype)
+                    self.minimums = self.minimums.cpu()
+                self._factors[dtype] = scales.to(dtype), centres
+                self.scales = scales if torch.float16 in self._factors else scales.cpu()
         return self._factors[dtype]
 
-    def codes(self, rows: slice | Tensor, factors: tuple[Tensor, Tensor | None] | None = None) -> Codes:
+    def _codes_of(self, rows: slice | Tensor) -> Tensor:
         stored = self.data.view(torch.uint8).view(self.rows, self.nibbles_per_code, -1)[rows]
         nibbles = torch.stack([stored & 15, stored >> 4], -1).flatten(2)
         codes = (nibbles[:, 0] << 4) | nibbles[:, 1] if self.nibbles_per_code == 2 else nibbles[:, 0]
-        scales, minimums = factors or (self.scales, self.minimums)
-        return Codes(
-            codes.unflatten(1, (-1, BLOCK)),
-            scales.T[:: self.nibbles_per_code][rows].to(codes.device),
-            None if minimums is None else minimums.T[rows].to(codes.device),
-        )
+        return codes.unflatten(1, (-1, BLOCK))
+
+    def codes(self, rows: slice | Tensor) -> Codes:
+        exact = self.scales.T[:: self.nibbles_per_code], None if self.minimums is None else self.minimums.T
+        scales, minimums = (None if each is None else each[rows].to(self.data.device) for each in exact)
+        assert scales is not None
+        return Codes(self._codes_of(rows), scales, minimums)
 
     def decoded(self, rows: slice | Tensor, dtype: torch.dtype) -> Tensor:
-        return self.format.weights(self.codes(rows, self.factors(dtype))).to(dtype)
+        scales, centres = self.factors(dtype)
+        steps = self._codes_of(rows).float().sub_(2 ** (self.format.code_bits - 1))
+        weights = steps.mul_(scales.T[:: self.nibbles_per_code][rows][..., None])
+        return (weights if centres is None else weights.add_(centres.T[rows][..., None])).flatten(1).to(dtype)
 
     def multiply(self, x: Tensor, rows: slice, linear: Any) -> Tensor:
         if x.dtype not in _HALVES:  # The op takes no float32, so each token is scaled into float16's range.
@@ -128,12 +132,12 @@ class Int4Matrix(_RepackedMatrix):
         x, span = _padded(x), slice(rows.start * self.nibbles_per_code, rows.stop * self.nibbles_per_code)
         if self.nibbles_per_code == 2 and len(x) > _MOST_TOKENS_TWICE:
             return self.multiply_decoded(x, rows)
-        scales, minimums = self.factors(x.dtype)
+        scales, centres = self.factors(x.dtype)
         with torch.xpu.device(x.device):  # The op runs on the current device, not on its arguments' device.
             y = int4_matmul(x, self.data[span], BLOCK, scales[:, span].contiguous(), self.zeros[:, span].contiguous())
         if self.nibbles_per_code == 2:
             return torch.add(y[:, 1::2], y[:, ::2], alpha=16)
-        return y if minimums is None else torch.addmm(y, x.unflatten(1, (-1, BLOCK)).sum(2), minimums[:, rows])
+        return y if centres is None else torch.addmm(y, x.unflatten(1, (-1, BLOCK)).sum(2), centres[:, rows])
 
 
 class TritonInt4Matrix(Int4Matrix):

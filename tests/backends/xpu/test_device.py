@@ -30,7 +30,8 @@ def test_repacking_against_gguf(kind):
     panels = format.panels(from_gguf_rows(kind, torch.from_numpy(stored), 96), 96)
     matrix = Int4Matrix(format, panels, 96)
     codes = (matrix.data[..., None] >> torch.arange(0, 32, 4) & 15).view(-1, 3, 32)
-    weights = ((codes - matrix.zeros.T[..., None]) * matrix.scales.T[..., None].float()).flatten(1)
+    zeros = matrix.zeros - 8 * (kind == "Q4_1")  # Its minimums count from code 0.
+    weights = ((codes - zeros.T[..., None]) * matrix.scales.T[..., None].float()).flatten(1)
     if kind == "Q8_0":
         weights = 16 * weights[::2] + weights[1::2]
     if kind == "Q4_1":
@@ -83,6 +84,13 @@ def test_bfloat16_keeps_the_exact_scales_off_the_device(name, triton, device, re
     assert device.type != "xpu" or linear.matrix.merged.matrix.scales.is_cpu
     assert error(linear.half()(x.half().to(device)).cpu(), expected) < 1e-3
     assert_same_state(linear.bfloat16().cpu(), before)
+
+
+def test_inputs_of_one_sign_lose_nothing_to_minimums_in_bfloat16(device, without_triton):
+    """They follow a ReLU or a GELU, and oneDNN's two terms must not cancel on them."""
+    linear, x = optimize_model(nn.Linear(3072, 32, False), "asym_int4"), torch.randn(9, 3072).relu().bfloat16()
+    expected = x.float() @ linear.dequantized().T
+    assert error(linear.to(device, torch.bfloat16)(x.to(device)).cpu(), expected) < 8e-3
 
 
 def test_bfloat16_and_large_float32_activations(device):

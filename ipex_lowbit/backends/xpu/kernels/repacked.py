@@ -13,7 +13,7 @@ _WORDS, _COLS = 64, 128
 
 @triton.jit
 def _nibble_words(
-    data: tl.tensor, scales: tl.tensor, minimums: tl.tensor, rows: tl.tensor, row: tl.tensor, word: tl.tensor,
+    data: tl.tensor, scales: tl.tensor, centres: tl.tensor, rows: tl.tensor, row: tl.tensor, word: tl.tensor,
     cols: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Returns words of eight codes, and the scale and the offset that make weights of those codes."""
@@ -21,21 +21,21 @@ def _nibble_words(
     at = (tl.minimum(word, words - 1) // 4).to(tl.int64) * rows + row
     scale = tl.load(scales + at).to(tl.float32)
     offset = -8 * scale
-    if minimums is not None:
-        offset = tl.load(minimums + at).to(tl.float32)
+    if centres is not None:
+        offset += tl.load(centres + at).to(tl.float32)
     return tl.load(data + row.to(tl.int64) * words + word, word < words, 0), scale, offset
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _int4_gemv(
-    y: tl.tensor, x: tl.tensor, data: tl.tensor, scales: tl.tensor, minimums: tl.tensor, rows: tl.tensor,
+    y: tl.tensor, x: tl.tensor, data: tl.tensor, scales: tl.tensor, centres: tl.tensor, rows: tl.tensor,
     first_row: tl.tensor, outputs: tl.tensor, tokens: tl.tensor, cols: tl.tensor, WORDS: tl.constexpr,
 ) -> None:  # fmt: skip
     token, output = (tl.program_id(0) % tokens).to(tl.int64), tl.program_id(0) // tokens * 16 + tl.arange(0, 16)
     sums = tl.zeros((16, WORDS), tl.float32)
     for first in range(0, cols, 8 * WORDS):
         word = first // 8 + tl.arange(0, WORDS)[None, :]
-        codes, scale, offset = _nibble_words(data, scales, minimums, rows, (first_row + output)[:, None], word, cols)
+        codes, scale, offset = _nibble_words(data, scales, centres, rows, (first_row + output)[:, None], word, cols)
         at = x + token * cols + tl.minimum(8 * word, cols - 8)
         products = tl.zeros((16, WORDS), tl.float32)
         for nibble in tl.static_range(8):
@@ -47,11 +47,11 @@ def _int4_gemv(
 
 @triton.jit
 def _int4_lookup(
-    out: tl.tensor, ids: tl.tensor, data: tl.tensor, scales: tl.tensor, minimums: tl.tensor, rows: tl.tensor,
+    out: tl.tensor, ids: tl.tensor, data: tl.tensor, scales: tl.tensor, centres: tl.tensor, rows: tl.tensor,
     first_row: tl.tensor, cols: tl.tensor, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
     token, k = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLS + tl.arange(0, COLS)
-    codes, scale, offset = _nibble_words(data, scales, minimums, rows, first_row + tl.load(ids + token), k // 8, cols)
+    codes, scale, offset = _nibble_words(data, scales, centres, rows, first_row + tl.load(ids + token), k // 8, cols)
     store(out + token * cols + k, ((codes >> (k % 8 * 4)) & 15).to(tl.float32) * scale + offset, k < cols)
 
 
@@ -82,21 +82,21 @@ def _int8_gemv(
     )
 
 
-def int4_gemv(x: Tensor, data: Tensor, scales: Tensor, minimums: Tensor | None, rows: slice) -> Tensor:
+def int4_gemv(x: Tensor, data: Tensor, scales: Tensor, centres: Tensor | None, rows: slice) -> Tensor:
     y, x = x.new_empty(len(x), rows.stop - rows.start), launcher.padded(x, 8)
     launcher.launch(
-        _int4_gemv, (y.numel() // 16,), y, x, data, scales, minimums, len(data), rows.start, y.shape[1],
+        _int4_gemv, (y.numel() // 16,), y, x, data, scales, centres, len(data), rows.start, y.shape[1],
         *x.shape, WORDS=_WORDS, threads=512,
     )  # fmt: skip
     return y
 
 
 def int4_lookup(
-    ids: Tensor, data: Tensor, scales: Tensor, minimums: Tensor | None, first_row: int, cols: int, dtype: torch.dtype
+    ids: Tensor, data: Tensor, scales: Tensor, centres: Tensor | None, first_row: int, cols: int, dtype: torch.dtype
 ) -> Tensor:
     out = data.new_empty(len(ids), cols, dtype=dtype)
     grid = (len(ids), triton.cdiv(cols, _COLS))
-    launcher.launch(_int4_lookup, grid, out, ids, data, scales, minimums, len(data), first_row, cols, COLS=_COLS)
+    launcher.launch(_int4_lookup, grid, out, ids, data, scales, centres, len(data), first_row, cols, COLS=_COLS)
     return out
 
 
