@@ -1,8 +1,6 @@
-"""Builds the native core: a plain shared library that links neither torch nor Python."""
+"""Builds the native core: a plain shared library that links neither torch, Python nor OpenMP."""
 
 import os
-import platform
-import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -31,14 +29,24 @@ UNIX_FLAGS = [
     "-Wall",
     "-Wextra",
 ]
-MSVC_FLAGS = ["/std:c++17", "/O2", "/EHsc", "/bigobj", "/openmp"]
+# setuptools turns on /GL, with which the linker could move one level's instructions into another's code.
+MSVC_FLAGS = ["/std:c++17", "/O2", "/GL-", "/EHsc", "/bigobj"]
+# gcc does not align Windows stacks for AVX (bug 54412).
+MINGW_FLAGS = ["-Wa,-muse-unaligned-vector-move", "-Wa,-mbig-obj"]
+MINGW_LINK_FLAGS = ["-static", "-s"]  # Users do not have MinGW's DLLs.
+# A wheel for other people must hold the core, with every level.
+REQUIRED = os.environ.get("IPEX_LOWBIT_REQUIRE_CORE") == "1"
 
 
 class BuildCore(build_ext):
     """Compiles csrc/kernels.cpp once for each instruction set that the compiler knows."""
 
+    @property
+    def is_for_windows(self) -> bool:
+        return self.plat_name.startswith("win")
+
     def get_ext_filename(self, fullname: str) -> str:
-        return os.path.join(*fullname.split(".")) + (".pyd" if sys.platform == "win32" else ".so")
+        return os.path.join(*fullname.split(".")) + (".pyd" if self.is_for_windows else ".so")
 
     def get_export_symbols(self, ext: Extension) -> list[str]:
         return []
@@ -53,35 +61,44 @@ class BuildCore(build_ext):
                 return False
         return True
 
+    def defines(self, macro: str) -> bool:
+        return self.accepts([], f"#ifdef {macro}\nint probe;\n#else\n#error Not this kind of target.\n#endif\n")
+
+    def levels(self, msvc: bool) -> dict[str, list[str]]:
+        x86 = self.defines("_M_X64" if msvc else "__x86_64__")
+        wanted = {name: flags[msvc] for name, flags in LEVELS.items() if x86 or name == "portable"}
+        known = {name: flags for name, flags in wanted.items() if self.accepts(flags)}
+        if REQUIRED and known != wanted:
+            raise CCompilerError(f"the compiler is too old for {', '.join(sorted(wanted.keys() - known.keys()))}")
+        return known
+
     def build_extension(self, ext: Extension) -> None:
         target = Path(self.get_ext_fullpath(ext.name))
         newest = max(os.path.getmtime(path) for path in [*ext.sources, *ext.depends, __file__])
-        if not self.force and target.exists() and target.stat().st_mtime > newest:
+        if not (self.force or REQUIRED) and target.exists() and target.stat().st_mtime > newest:
             return
         msvc = self.compiler.compiler_type == "msvc"
         if not self.accepts([]):
             raise CCompilerError("no working C++ compiler: ipex_lowbit will run on its slower torch back end")
-        openmp = ["-fopenmp"] if not msvc and self.accepts(["-fopenmp"], "#include <omp.h>\n") else []
-        if not msvc and not openmp:
-            self.warn("the compiler has no OpenMP: the native core will use one thread")
-        common = MSVC_FLAGS if msvc else [*UNIX_FLAGS, *openmp]
-        if self.compiler.compiler_type == "mingw32":  # gcc does not align Windows stacks for AVX (bug 54412).
-            common = [*common, "-Wa,-muse-unaligned-vector-move"]
-        x86 = platform.machine().lower() in ("x86_64", "amd64")
-        levels = {name: flags[msvc] for name, flags in LEVELS.items() if x86 or name == "portable"}
-        levels = {name: flags for name, flags in levels.items() if self.accepts(flags)}
+        mingw = self.is_for_windows and not msvc
+        common = MSVC_FLAGS if msvc else [*UNIX_FLAGS, *(MINGW_FLAGS if mingw else ())]
+        levels = self.levels(msvc)
 
         def compile_one(source: str, folder: str, macros: list[tuple[str, str]], flags: list[str]) -> str:
             output = os.path.join(self.build_temp, folder)
             return self.compiler.compile([source], output, macros, extra_postargs=[*common, *flags])[0]
 
-        jobs = [("csrc/api.cpp", "api", [(f"LB_HAS_{name}", "1") for name in levels], [])]
+        jobs = [
+            ("csrc/api.cpp", "api", [(f"LB_HAS_{name}", "1") for name in levels], []),
+            ("csrc/openmp.cpp", "openmp", [], []),
+        ]
         for name, flags in levels.items():
             jobs.append(("csrc/kernels.cpp", name, [("LB_LEVEL", name), (f"LB_LEVEL_{name}", "1")], flags))
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             objects = list(pool.map(compile_one, *zip(*jobs, strict=True)))
         # Where levels share a library function, the linker keeps the first copy: the one that runs everywhere.
-        self.compiler.link_shared_object(objects, str(target), extra_postargs=openmp, target_lang="c++")
+        link_flags = MINGW_LINK_FLAGS if mingw else []
+        self.compiler.link_shared_object(objects, str(target), extra_postargs=link_flags, target_lang="c++")
 
 
 class AnyPythonWheel(bdist_wheel):
@@ -91,8 +108,8 @@ class AnyPythonWheel(bdist_wheel):
 
 core = Extension(
     "ipex_lowbit.backends.cpu._core",
-    sources=["csrc/api.cpp", "csrc/kernels.cpp"],
+    sources=["csrc/api.cpp", "csrc/kernels.cpp", "csrc/openmp.cpp"],
     depends=sorted(path.as_posix() for path in Path("csrc").rglob("*.h")),
-    optional=True,
+    optional=not REQUIRED,
 )
 setup(ext_modules=[core], cmdclass={"build_ext": BuildCore, "bdist_wheel": AnyPythonWheel})

@@ -6,7 +6,7 @@ declare -A flags=([portable]="" [avx2]=$avx2 [avx_vnni]="$avx2 -mavxvnni"
   [avx512_vnni]="$avx2 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni")
 
 build() { # the output, its levels beside the portable one, then the compiler and its flags
-  local output=$work/$1 compile=("${@:3}" -std=c++17 -fopenmp -fPIC -ffp-contract=off -fvisibility=hidden) built=()
+  local output=$work/$1 compile=("${@:3}" -std=c++17 -fPIC -ffp-contract=off -fvisibility=hidden) built=()
   local job jobs=()
   for level in portable $2; do
     # shellcheck disable=SC2086
@@ -15,5 +15,5 @@ build() { # the output, its levels beside the portable one, then the compiler an
     built+=("$work/$level.o" -DLB_HAS_"$level")
   done
   for job in "${jobs[@]}"; do wait "$job"; done
-  "${compile[@]}" -shared csrc/api.cpp "${built[@]}" -o "$output"
+  "${compile[@]}" -shared csrc/api.cpp csrc/openmp.cpp "${built[@]}" -o "$output"
 }

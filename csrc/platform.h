@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstdlib>
 
 #if defined(__x86_64__) || defined(_M_X64)
 #define LB_X86 1
@@ -35,6 +36,8 @@
 #if defined(_WIN32)
 #define LB_EXPORT __declspec(dllexport)
 extern "C" __declspec(dllimport) int __stdcall SwitchToThread();
+extern "C" __declspec(dllimport) unsigned long __stdcall FlsAlloc(void(__stdcall* at_thread_exit)(void*));
+extern "C" __declspec(dllimport) int __stdcall FlsSetValue(unsigned long slot, void* value);
 #else
 #include <sched.h>
 #define LB_EXPORT __attribute__((visibility("default")))
@@ -42,10 +45,6 @@ extern "C" __declspec(dllimport) int __stdcall SwitchToThread();
 
 #if defined(__linux__)
 #include <sys/mman.h>
-#endif
-
-#if defined(_OPENMP)
-#include <omp.h>
 #endif
 
 // SIMDe lets the tests run an instruction set that the machine lacks.
@@ -122,18 +121,19 @@ inline void yield_thread() {
 #endif
 }
 
-// Runs body(rank) on up to `threads` threads of the OpenMP runtime, which the process shares with torch.
-template <class Body>
-void on_threads(int threads, Body body) {
-#if defined(_OPENMP)
-  if (threads > 1) {
-#pragma omp parallel num_threads(threads)
-    body(omp_get_thread_num());
-    return;
-  }
+// Frees this memory when the calling thread ends, in place of what the thread passed before. It may be null.
+inline void free_at_thread_exit(void* data) {
+#if defined(_WIN32)
+  // MinGW may free a thread_local object before it runs that object's destructor (gcc bug 83562).
+  static const unsigned long slot = FlsAlloc(std::free);
+  FlsSetValue(slot, data);
+#else
+  thread_local struct Owner {
+    void* data = nullptr;
+    ~Owner() { std::free(data); }
+  } owner;
+  owner.data = data;
 #endif
-  (void)threads;
-  body(0);
 }
 
 struct CpuFeatures {

@@ -22,6 +22,7 @@ class Scratch {
       scratch.data_ = std::malloc(size + kScratchAlignment);
       if (!scratch.data_) return 0;
       scratch.size_ = size;
+      free_at_thread_exit(scratch.data_);
       prefer_huge_pages(scratch.data_, size);  // A strip of a matmul touches one small page for each token.
     }
     return round_up(i64(reinterpret_cast<std::uintptr_t>(scratch.data_)), kScratchAlignment);
@@ -32,8 +33,6 @@ class Scratch {
     if (own().size_ > kKeptBytes) own().release();
   }
 
-  ~Scratch() { release(); }
-
  private:
   static constexpr i64 kKeptBytes = i64(128) << 20;
 
@@ -43,6 +42,7 @@ class Scratch {
   }
 
   void release() {
+    free_at_thread_exit(nullptr);
     std::free(data_);
     data_ = nullptr;
     size_ = -1;

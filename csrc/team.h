@@ -5,6 +5,7 @@
 #include <chrono>
 
 #include "api.h"
+#include "openmp.h"
 
 namespace lb {
 namespace {
@@ -42,10 +43,12 @@ class Team {
   template <class Body>
   static void run(int threads, Body body) {
     Progress progress(threads);
-    on_threads(threads, [&](int rank) {
+    auto work = [&](int rank) {
       Team team(progress, rank);
       body(team);
-    });
+    };
+    fork_join(
+        threads, [](void* address, int rank) { (*static_cast<decltype(work)*>(address))(rank); }, &work);
   }
 
   Upcoming upcoming;

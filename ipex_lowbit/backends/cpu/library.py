@@ -14,7 +14,7 @@ from torch import Tensor
 from ...errors import FallbackWarning, unknown
 from ...torch_internals import is_jit_tracing
 from .. import verification
-from . import abi, header, self_test
+from . import abi, header, openmp, self_test
 from .functions import Core
 
 LEVEL_VARIABLE = "IPEX_LOWBIT_CPU"
@@ -24,10 +24,11 @@ PATH = Path(__file__).with_name("_core.pyd" if sys.platform == "win32" else "_co
 @functools.cache
 def cores() -> dict[str, Core]:
     """Each level that this build can run on this CPU, lowest first. Raises `OSError` without a usable library."""
-    # torch is loaded by now, so the library binds to the OpenMP runtime that torch brought.
     library = ctypes.CDLL(str(PATH))
-    if library.lb_abi_version() != header.VERSION or header.built_layout(library) != header.declared_layout():
+    is_current = library.lb_abi_version() == header.VERSION and hasattr(library, "lb_use_gnu_openmp")
+    if not is_current or header.built_layout(library) != header.declared_layout():
         raise OSError(f"{PATH} was built from another version of the sources")
+    openmp.share_with(library)
     levels = library.lb_levels()
     return {name: Core(library, name) for number, name in enumerate(header.LEVELS) if levels >> number & 1}
 
@@ -64,6 +65,9 @@ def core() -> Core | None:
         )
         warnings.warn(message, FallbackWarning, stacklevel=3)
         return None
+    if openmp.torch_runtime() is None:
+        message = "This build of torch has no OpenMP runtime that the native core can share, so that uses one thread."
+        warnings.warn(message, FallbackWarning, stacklevel=3)
     for name in reversed(header.LEVELS[: header.LEVELS.index(ceiling) + 1]):
         if name in available:
             if not (problem := self_test.failure(available[name])):
