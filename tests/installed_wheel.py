@@ -1,7 +1,9 @@
 """An installed wheel runs on the native core. This is cibuildwheel's test, so it needs no network and no fixtures."""
 
 import platform
+import re
 import subprocess
+import sys
 import sysconfig
 import threading
 from importlib import metadata
@@ -10,6 +12,7 @@ from pathlib import Path
 import pytest
 import threadpoolctl
 import torch
+from safetensors.torch import load_file
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import ipex_lowbit
@@ -79,8 +82,8 @@ def test_low_bit_logits_agree_with_stock(low_bit):
 def test_the_process_has_one_openmp_runtime():
     generate(optimize_model(stock_model()))
     loaded = [each["filepath"] for each in threadpoolctl.threadpool_info() if each["user_api"] == "openmp"]
-    # transformers imports scikit-learn where that is installed, and it brings a runtime for itself.
-    assert len([path for path in loaded if "sklearn" not in path and "scikit_learn" not in path]) == 1, loaded
+    # transformers imports scikit-learn, which brings its own. On Windows torch also loads stubs, which have no threads.
+    assert len([path for path in loaded if not re.search("sklearn|scikit_learn|libiompstubs", path)]) == 1, loaded
     openmp.torch_runtime().omp_set_num_threads(5)
     assert torch.get_num_threads() == 5
 
@@ -110,6 +113,30 @@ def test_a_model_can_be_saved_over_the_folder_that_it_came_from(shard, tmp_path)
     for model in models:
         assert torch.equal(generate(model)[1], expected)
         assert_native(model)
+
+
+@pytest.mark.parametrize("shard", ["1GB", "300KB"])
+def test_a_save_replaces_a_file_that_other_code_has_mapped(shard, tmp_path):
+    stock_model().save_pretrained(tmp_path)
+    mapped, model = load_file(tmp_path / "model.safetensors"), optimize_model(stock_model())
+    for _ in range(2):
+        model.save_pretrained(tmp_path, max_shard_size=shard)
+        assert torch.equal(generate(AutoModelForCausalLM.from_pretrained(tmp_path))[1], generate(model)[1])
+    torch.testing.assert_close(mapped, dict(stock_model().state_dict()), rtol=0, atol=0)
+    del mapped
+    model.save_pretrained(tmp_path)
+    assert not list(tmp_path.glob(".*"))
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="only Windows locks a file that is open")
+def test_a_save_that_meets_an_open_file_leaves_the_earlier_checkpoint(tmp_path):
+    stock_model().save_pretrained(tmp_path)
+    before = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
+    for name in before:
+        with (tmp_path / name).open("rb"), pytest.raises(PermissionError):
+            optimize_model(stock_model()).save_pretrained(tmp_path)
+        assert {path.name: path.read_bytes() for path in tmp_path.glob("[!.]*")} == before
+        assert not (tmp_path / ".ipex_lowbit_previous").exists()
 
 
 def test_doctor_passes_every_level():

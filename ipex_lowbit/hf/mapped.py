@@ -1,12 +1,16 @@
 """Releases a checkpoint's mapped pages as its tensors are consumed, so that loading never holds both forms whole."""
 
 import os
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 
 from torch import Tensor
 
 from ..backends.cpu.memory import advise, empty_weight
+
+_MAPS = Path("/proc/self/maps")
+_KNOWS_MAPS = sys.platform == "linux" and _MAPS.exists()  # Elsewhere, any tensor may be a view of a file.
 
 
 class MappedFiles:
@@ -16,12 +20,8 @@ class MappedFiles:
 
     def holds(self, tensor: Tensor) -> bool:
         if self._ranges is None:  # The loader has opened every file before it hands over a tensor.
-            maps = Path("/proc/self/maps")
-            lines = (
-                [line.split(maxsplit=5) for line in maps.read_text(errors="replace").splitlines()]
-                if maps.exists()
-                else []
-            )
+            text = _MAPS.read_text(errors="replace") if _KNOWS_MAPS else ""
+            lines = [line.split(maxsplit=5) for line in text.splitlines()]
             self._ranges = [
                 range(*(int(end, 16) for end in line[0].split("-"))) for line in lines if line[-1] in self.paths
             ]
@@ -37,7 +37,7 @@ class MappedFiles:
 
     def copy_out(self, tensor: Tensor) -> Tensor:
         """Copies a tensor out of its mapped file. A view would pin the file, and crash the process if that shrank."""
-        if not tensor.is_cpu or (Path("/proc/self/maps").exists() and not self.holds(tensor)):
+        if not tensor.is_cpu or (_KNOWS_MAPS and not self.holds(tensor)):
             return tensor
         copy = empty_weight(tuple(tensor.shape), tensor.dtype).copy_(tensor.detach())
         self.release(tensor)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,26 +30,48 @@ def _flush(path: Path) -> None:
         os.fsync(file.fileno())
 
 
+def _unused_path(folder: Path) -> Path:
+    """Returns a new path in the staging folder, where Windows may have kept files that an earlier save discarded."""
+    return folder / _STAGING / secrets.token_hex(6)
+
+
+def _discard(path: Path) -> None:
+    """Moves a file aside and tries to delete it. Windows lets a mapped file be moved, but not deleted or replaced."""
+    os.replace(path, aside := _unused_path(path.parent))
+    with contextlib.suppress(PermissionError):
+        aside.unlink()
+
+
+def _put(source: Path, target: Path) -> None:
+    if target.exists() and target.samefile(source):
+        return  # A file that could not be replaced needs no restoring.
+    _link_or_copy(source, spare := _unused_path(target.parent))
+    try:
+        os.replace(spare, target)
+    except PermissionError:
+        if not target.is_file():
+            raise
+        _discard(target)
+        os.replace(spare, target)
+
+
 def _publish(source: Path, folder: Path) -> None:
     """Makes the folder hold the files of `source`, and no other weights."""
     names = {path.name for path in source.iterdir() if path.is_file()}
     for name in names:
-        spare = folder / _STAGING / "next"
-        spare.unlink(missing_ok=True)
-        _link_or_copy(source / name, spare)
-        os.replace(spare, folder / name)
+        _put(source / name, folder / name)
     if any(map(_WEIGHT_FILE.fullmatch, names)):
         for path in folder.iterdir():
             if _WEIGHT_FILE.fullmatch(path.name) and path.name not in names:
-                path.unlink()
+                _discard(path)
 
 
 def _retire_previous(folder: Path, restore: bool) -> None:
     if (folder / PREVIOUS).is_dir():
         if restore:
             _publish(folder / PREVIOUS, folder)
-        os.replace(folder / PREVIOUS, folder / _STAGING / "retired")
-        shutil.rmtree(folder / _STAGING / "retired")
+        os.replace(folder / PREVIOUS, retired := _unused_path(folder))
+        shutil.rmtree(retired, ignore_errors=True)
 
 
 @contextmanager
@@ -81,7 +104,7 @@ def replacing(folder: str | os.PathLike[str]) -> Iterator[Path]:
 def _staged(folder: Path) -> Iterator[Path]:
     staging = folder / _STAGING
     shutil.rmtree(staging, ignore_errors=True)
-    new, old = staging / "new", staging / "old"
+    new, old = _unused_path(folder), _unused_path(folder)
     try:
         for each in (new, old):
             each.mkdir(parents=True)
