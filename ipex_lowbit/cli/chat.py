@@ -11,6 +11,7 @@ from ..measure.text import read_text
 from ..report import explain
 from .conversation import Conversation, Turn, open_image
 from .loading import add_model_arguments, at_least, load
+from .streams import read_line, write_unicode
 
 
 def add_commands(commands: Any) -> None:
@@ -35,6 +36,7 @@ def _start(args: argparse.Namespace) -> Conversation:
     options: dict[str, Any] = {"max_new_tokens": args.max_new_tokens, "lookahead": args.lookahead}
     if sampling := {name: value for name in ("temperature", "top_p") if (value := getattr(args, name)) is not None}:
         options |= {"do_sample": False} if args.temperature == 0 else {"do_sample": True, **sampling}
+    write_unicode()
     model, processor = load(args)
     if not model.can_generate():
         raise ValueError(f"{type(model).__name__} does not generate text")
@@ -67,7 +69,7 @@ def chat(args: argparse.Namespace) -> None:
     conversation = _start(args)
     while True:
         try:
-            line = input("> " if sys.stdin.isatty() else "").lstrip("\ufeff").strip()
+            line = read_line("> ").strip()
         except EOFError:
             return
         if line == "/quit":
@@ -76,7 +78,9 @@ def chat(args: argparse.Namespace) -> None:
             try:
                 if not conversation.takes_images:
                     raise ValueError("this model takes no images")
-                images.append(open_image(line.removeprefix("/image ").strip()))
+                path = line.removeprefix("/image ").strip()
+                is_quoted = path[0] == path[-1] and path[0] in "\"'"  # A terminal quotes a file that is dropped on it.
+                images.append(open_image(path[1:-1] if is_quoted else path))
             except ValueError as error:
                 print(error, file=sys.stderr)  # The conversation goes on.
         elif line:
