@@ -1,6 +1,6 @@
 """Installing keeps the torch and the Triton that a user has chosen.
 
-The real scripts and pip run on the project's metadata, offline, against empty wheels that stand in for its dependencies.
+The real scripts and pip run on the project's metadata, offline, with empty wheels in place of its dependencies.
 """
 
 import os
@@ -9,14 +9,15 @@ import shlex
 import shutil
 import subprocess
 import sysconfig
+import tomllib
 import venv
 import zipfile
 from importlib import metadata, util
 from pathlib import Path
 
 import pytest
+from packaging.specifiers import SpecifierSet
 
-tomllib = pytest.importorskip("tomllib")
 pytestmark = pytest.mark.skipif(
     sysconfig.get_platform() != "linux-x86_64" or not util.find_spec("pip"), reason="runs pip and the scripts for Linux"
 )
@@ -132,3 +133,8 @@ def test_a_torch_that_is_too_old_is_an_error_and_stays(checkout):
 def test_the_device_tests_do_not_install_the_default_torch(checkout):
     assert "XPU build" in checkout.run("scripts/test -q --device xpu", status=2)
     assert checkout.installed() == {}
+
+
+def test_transformers_supports_the_oldest_python_that_we_claim():
+    oldest = PROJECT["requires-python"].removeprefix(">=")
+    assert oldest in SpecifierSet(metadata.metadata("transformers")["Requires-Python"])

@@ -61,7 +61,7 @@ def core() -> Core | None:
     except OSError as error:
         message = (
             f"The native core is missing ({error}), so the much slower torch back end runs. "
-            "Install a C++17 compiler and reinstall ipex-lowbit."
+            "Install a wheel of ipex-lowbit, or install a C++17 compiler and reinstall it with pip's --no-deps."
         )
         warnings.warn(message, FallbackWarning, stacklevel=3)
         return None
