@@ -8,7 +8,7 @@ from pathlib import Path
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 original, saved = sys.argv[1], "модель in 8 bits"
-question = "Repeat this word exactly, and nothing else: Привет"
+question = "Привет, как дела?"  # The model echoes this, and no token of its answer is a near tie.
 
 
 def run(*arguments: str, typed: bytes = b"") -> tuple[str, str]:

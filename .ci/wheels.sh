@@ -47,5 +47,5 @@ copy_test_sources() { # the system, and the folder in which its test command wil
 apt_install ccache
 conda_prefix "$cache/tools" python=3.12 pip
 export PATH=$cache/tools/bin:$PATH
-unset PYTHONPATH
+unset PYTHONPATH PYTHONDONTWRITEBYTECODE PYTHONIOENCODING PYTHONUTF8 # The checks run with a user's settings.
 quietly python -m pip install auditwheel==6.8.2 build cibuildwheel==4.4.0 huggingface_hub patchelf uv validate-pyproject
