@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import hypothesis
@@ -69,6 +70,8 @@ def backend(request, monkeypatch):
 
 @pytest.fixture
 def simulator(tmp_path_factory, monkeypatch):
+    if sys.platform != "linux":
+        pytest.skip("the simulator builds a library for Linux")
     with simulated_xpu.running(tmp_path_factory.getbasetemp(), monkeypatch) as counts:
         yield counts
 

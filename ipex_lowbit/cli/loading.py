@@ -59,7 +59,8 @@ def is_gguf(args: argparse.Namespace) -> bool:
 
 
 def _config(args: argparse.Namespace) -> dict[str, Any]:
-    if not os.path.exists(args.model) and (args.model.startswith((".", "/", "~")) or args.model.count("/") > 1):
+    is_path = args.model.startswith((".", "/", "~")) or args.model.count("/") > 1 or "\\" in args.model
+    if is_path and not os.path.exists(args.model):
         raise ValueError(f"no such model: there is no folder {args.model}")
     config = open_folder(intact_folder(args.model), {}).config
     if not config:

@@ -112,6 +112,7 @@ def test_doctor(run):
     ("arguments", "message"),
     [
         ("generate ./nowhere -p hi", "no such model"),
+        (r"generate C:\nowhere -p hi", "there is no folder"),
         ("generate {model} -p hi --low-bit q4", "Choose from"),
         ("generate {model} -p hi --image {model}/text.txt", "cannot read the image"),
         ("generate {model} -p hi --device tpu", "not available"),

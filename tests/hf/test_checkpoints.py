@@ -224,6 +224,7 @@ def test_a_save_cut_short_at_any_step_leaves_a_whole_checkpoint(folder, monkeypa
     assert_same_state(AutoModelForCausalLM.load_low_bit(folder), snapshot(new))
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it writes to /dev/full")
 def test_a_full_disk_leaves_the_earlier_checkpoint(folder, monkeypatch):
     before = {path.name: path.read_bytes() for path in folder.iterdir()}
     monkeypatch.setattr(

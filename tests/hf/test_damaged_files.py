@@ -201,7 +201,7 @@ def test_damaged_json_is_named(folder, name):
         (clean.decode().encode("utf-16"), "UTF-16"),
     ):
         (folder / name).write_bytes(content)
-        with pytest.raises(CheckpointError, match=f"/{name}.*{message}"):
+        with pytest.raises(CheckpointError, match=rf"[/\\]{name}.*{message}"):
             load(folder)
     os.truncate(folder / name, 20 << 20)
     with pytest.raises(CheckpointError, match="too large"):

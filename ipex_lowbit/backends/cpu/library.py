@@ -25,8 +25,7 @@ PATH = Path(__file__).with_name("_core.pyd" if sys.platform == "win32" else "_co
 def cores() -> dict[str, Core]:
     """Each level that this build can run on this CPU, lowest first. Raises `OSError` without a usable library."""
     library = ctypes.CDLL(str(PATH))
-    is_current = library.lb_abi_version() == header.VERSION and hasattr(library, "lb_use_gnu_openmp")
-    if not is_current or header.built_layout(library) != header.declared_layout():
+    if library.lb_abi_version() != header.VERSION or header.built_layout(library) != header.declared_layout():
         raise OSError(f"{PATH} was built from another version of the sources")
     openmp.share_with(library)
     levels = library.lb_levels()
