@@ -4,6 +4,7 @@ import peft
 import pytest
 import tiny
 import torch
+import transformers
 from tiny import assert_fused, greedy, on
 from torch import nn
 
@@ -12,7 +13,7 @@ from ipex_lowbit.formats import FORMATS
 from ipex_lowbit.state.codecs import CODECS
 
 ONEDNN, SDPA = "_weight_int4pack_mm_with_scales_and_zeros", "scaled_dot_product_attention"
-SIZES = {"hidden_size": 192, "intermediate_size": 128}
+SIZES = {"hidden_size": 192, "intermediate_size": 128, "head_dim": 32}  # Whole blocks, as in real models.
 
 
 def build(family, low_bit="sym_int4", layers=None, **options):
@@ -60,9 +61,23 @@ def test_biases_and_norms_cost_no_launch(family, dtype, counter, no_graphs):
     assert per_layer(counter, family, "sym_int4", dtype)["launches"] == 9
 
 
+def test_a_plain_forward_adds_its_table_and_its_last_residual(counter):
+    layer, cache = build("llama").half().to("xpu").model.layers[0], transformers.DynamicCache()
+    x, rotary = tiny.pixels(1, 1, 192).half().to("xpu"), tuple(tiny.pixels(2, 1, 1, 32).half().to("xpu"))
+    for _ in range(2):
+        counter.clear()
+        layer(x, position_embeddings=rotary, cache=cache)
+    assert (counter["launches"], counter["syncs"]) == (11, 0)
+
+
 @pytest.mark.parametrize("kv_cache", CODECS)
 def test_nor_does_the_cache_or_a_ragged_batch(kv_cache, counter, no_graphs):
     assert per_layer(counter, "llama", "sym_int8", torch.float16, 12, 9, kv_cache=kv_cache)["launches"] == 9
+
+
+@pytest.mark.parametrize("name", ["sym_int4", "asym_int4", "w8a8", "rot4"])
+def test_nor_do_eight_sequences(name, counter, no_graphs):
+    assert per_layer(counter, "llama", name, torch.float16, 8)["launches"] == 9
 
 
 def test_nor_does_a_long_text(counter, no_graphs):
