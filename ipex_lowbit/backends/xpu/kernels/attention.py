@@ -291,7 +291,7 @@ def _attention_constants(op: Attention, table: StepTable, index: int) -> dict[st
         "MASK_TYPE": _TYPES[mask or torch.bool],
         "GROUP": op.heads // op.kv_heads,
         "KEYS": min(_TILE // constants["SPAN"], 16),
-        "threads": (256 if constants["SPAN"] >= 128 else 128) * (2 if constants["CODEC"] >= INT8.value else 1),
+        "threads": 512 if constants["SPAN"] >= 128 and constants["CODEC"] >= INT8.value else 256,
     }
 
 

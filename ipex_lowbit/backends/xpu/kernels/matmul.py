@@ -126,7 +126,7 @@ def gemm(format: Format, panels: Tensor, x: Tensor, experts: Tensor | None = Non
     launcher.launch(
         _gemm, (tiles, triton.cdiv(y.shape[1], _TILE_ROWS)), y, x.contiguous(), panels, order, starts, count,
         y.shape[1], x.shape[1], **format_arguments(format, panels), SHARE=count // len(x), EXPERTS=stacked,
-        SPAN=triton.next_power_of_2(stacked), TOKENS=_TILE_TOKENS, ROWS=_TILE_ROWS, threads=256,
+        SPAN=triton.next_power_of_2(stacked), TOKENS=_TILE_TOKENS, ROWS=_TILE_ROWS, threads=512,
     )  # fmt: skip
     return y
 

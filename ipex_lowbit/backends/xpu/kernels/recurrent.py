@@ -167,7 +167,7 @@ def delta_rule(op: GatedDeltaNet, projected: Tensor, mixed: Tensor, table: StepT
         table.section("segments"), table.section("recurrent", index),
         GROUPS=groups["GROUPS"], KEY_HEADS=op.key_heads, HEADS=heads, KEY_DIM=op.key_dim, VALUE_DIM=op.value_dim,
         MATRICES=op.taps * op.channels, ROW=row_size(op), SNAPSHOT=snapshot_size(op), SPAN=span, COLUMNS=_COLUMNS,
-        threads=min(max(2 * span, 128), 512),
+        threads=min(max(4 * span, 128), 512),
     )  # fmt: skip
     launcher.launch(
         _gate_heads, (len(out), heads), out, recalled, *rows(projected),
