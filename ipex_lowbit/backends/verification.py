@@ -2,6 +2,8 @@
 
 import os
 import re
+import subprocess
+import textwrap
 import threading
 import warnings
 from collections.abc import Callable
@@ -15,7 +17,7 @@ from ..errors import FallbackWarning
 # element. A wrong layout, sign or scale is far outside this tolerance.
 _TOLERANCE = 1e-2
 _COMPLAINT = re.compile(r"error|not found|no such file|cannot (find|open)", re.IGNORECASE)
-_MOST_LINES = 6
+_MOST_LINES, _LONGEST_LINE = 6, 600
 lock = threading.RLock()  # This lock is held while a self-test runs, and while GPU weights are repacked or used.
 # This maps each path and device tried so far to what went wrong, or to None.
 verdicts: dict[tuple[str, torch.device], str | None] = {}
@@ -38,25 +40,27 @@ def sample(*shape: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)), dtype=torch.float32, device="cpu")
 
 
+def _text_of(error: BaseException) -> str:
+    if not isinstance(error, subprocess.CalledProcessError):
+        return str(error)
+    program = error.cmd if isinstance(error.cmd, str) else error.cmd[0]
+    outputs = (
+        each.decode(errors="replace") if isinstance(each, bytes) else each for each in (error.stderr, error.output)
+    )
+    return "\n".join([f"{program} exited with {error.returncode}", *filter(None, outputs)])
+
+
 def _summary(error: BaseException) -> str:
     """The first line of an error and of its causes, and the lines in which a compiler says what it lacks."""
     lines: list[str] = []
     cause: BaseException | None = error
     while cause is not None and len(lines) < 100:
-        outputs = (getattr(cause, name, None) or "" for name in ("stderr", "output"))
-        texts = [
-            str(cause),
-            *(each.decode(errors="replace") if isinstance(each, bytes) else str(each) for each in outputs),
-        ]
-        first, *rest = "\n".join(texts).strip().splitlines() or [""]
+        first, *rest = _text_of(cause).strip().splitlines() or [""]
         lines += [first, *filter(_COMPLAINT.search, rest)]
         cause = cause.__cause__
-    return " | ".join(_shortened(" ".join(each.split())) for each in list(dict.fromkeys(lines))[:_MOST_LINES])
-
-
-def _shortened(line: str) -> str:
-    """A compiler's line starts with a long path or command, and ends with the reason."""
-    return line if len(line) <= 300 else f"{line[:120]} ... {line[-175:]}"
+    # A line is cut between words, since a report could not tell half a path from other text.
+    kept = list(dict.fromkeys(lines))[:_MOST_LINES]
+    return " | ".join(textwrap.shorten(each, _LONGEST_LINE, break_on_hyphens=False) for each in kept)
 
 
 def _problem(compare: Comparison, device: torch.device) -> str | None:

@@ -10,6 +10,9 @@ import tempfile
 
 _START = r"(?:(?<![\w.])|(?<=-[A-Za-z]))"  # A path begins a word, or follows a compiler's flag.
 _PATH = re.compile(_START + r"(?:<folder>|[A-Za-z]:)?(?:[\\/]+[^\s\\/'\",:;|]+)+")
+_RELATIVE_PATH = re.compile(
+    r"(?<![^\s'\"(=])[\w.~][\w.~-]*(?:[\\/]+[^\s\\/'\",:;|]+){2,}"
+)  # A header's name has one slash.
 
 
 def _user_name() -> str:
@@ -24,7 +27,8 @@ def anonymous(text: str) -> str:
     for folder in sorted((each for each in known if len(each) > 3), key=len, reverse=True):  # They may hold spaces.
         parts = map(re.escape, re.split(r"[\\/]+", folder))
         text = re.sub(_START + r"[\\/]+".join(parts) + r"(?!\w)", "<folder>", text, flags=re.IGNORECASE)
-    text = _PATH.sub(lambda found: ".../" + re.split(r"[\\/]", found[0])[-1], text)
+    for pattern in (_PATH, _RELATIVE_PATH):
+        text = pattern.sub(lambda found: ".../" + re.split(r"[\\/]", found[0])[-1], text)
     for name in filter(None, (platform.node(), _user_name())):
         text = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", "<name>", text, flags=re.IGNORECASE)
     return text

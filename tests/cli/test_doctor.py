@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from ipex_lowbit.backends import verification
 from ipex_lowbit.backends.cpu import self_test
 from ipex_lowbit.cli import doctor, main
 from ipex_lowbit.cli.privacy import anonymous
@@ -64,12 +65,19 @@ def test_a_failure_is_reported_without_names(monkeypatch, tmp_path):
         (r"C:\Users\Ada King\.triton\main.cpp(3): error", ".../main.cpp(3): error"),
         (r"['cl', 'C:\\Users\\Ada King\\Temp\\main.cpp']", "['cl', '.../main.cpp']"),
         ("g++ -I/opt/acme/include -o/srv/acme/a.so", "g++ -I.../include -o.../a.so"),
+        ("in clients/acme/.venv/a.py and 'up/there/b.py'", "in .../a.py and '.../b.py'"),
         ("level_zero/ze_api.h: No such file, at 3 tokens/s", "level_zero/ze_api.h: No such file, at 3 tokens/s"),
     ],
 )
 def test_paths_keep_only_their_last_part(text, expected, monkeypatch):
     monkeypatch.setattr("os.path.expanduser", lambda path: r"C:\Users\Ada King")
     assert anonymous(text) == expected
+
+
+@pytest.mark.parametrize("padding", range(520, 600, 7))
+def test_a_long_error_is_not_cut_inside_a_path(padding):
+    line = f"{'x ' * (padding // 2)} /home/alicesmith/clients/acme-merger/.venv/lib/driver.py {'y ' * 90}"
+    assert not re.search("ali|smith|client|acme|merger", anonymous(verification._summary(OSError(line))))
 
 
 def test_another_file_is_not_overwritten(capsys):
