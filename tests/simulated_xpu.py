@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
+import gc
 import subprocess
 from collections import Counter
 from pathlib import Path
@@ -62,19 +63,22 @@ class Graph:
 
     def capture_begin(self, pool=None):
         assert Stream.current is not Stream.default and Graph.recording is None
-        Graph.recording = self
+        assert not torch.is_inference_mode_enabled() and not gc.isenabled() and pool in (None, Stream.current)
+        Graph.recording, self.stream = self, Stream.current
         self.counts["captures"] += 1
 
     def capture_end(self):
         Graph.recording = None
 
     def pool(self):
-        return id(self)
+        """Memory is shared only between graphs that were recorded on one stream."""
+        return self.stream
 
     def replay(self):
         self.counts.update(["launches", "replays"])
-        for call in self.calls:
-            call()
+        with torch.inference_mode():  # A device writes to memory, whatever mode its tensors were made in.
+            for call in self.calls:
+                call()
 
     def record(self, run, args, kwargs, result):
         def call():
@@ -142,6 +146,10 @@ class Ops(TorchDispatchMode):
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
         if any(isinstance(each, ReadOnly) for each in tensors):
             return NotImplemented  # They come back here with the tensors that they hold.
+        if torch.is_inference_mode_enabled():  # It hands us the composite ops, such as `to`, whole.
+            with self:
+                if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
         from_xpu = any(isinstance(each, OnXpu) for each in tensors)
         to_xpu = torch.device(kwargs["device"]).type == "xpu" if kwargs.get("device") is not None else from_xpu
         if not from_xpu and not to_xpu:
@@ -168,6 +176,9 @@ class Ops(TorchDispatchMode):
             Graph.recording.record(run, to_host(args), to_host(kwargs), result)
         if func._schema.is_mutable:
             return kwargs.get("out", args[0])
+        if func.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference():
+            with torch.inference_mode(False):  # A view is of the same kind as its base.
+                return tree_map_only(torch.Tensor, OnXpu, result)
         return tree_map_only(torch.Tensor, OnXpu, result) if to_xpu else result
 
 

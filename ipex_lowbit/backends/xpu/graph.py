@@ -3,8 +3,10 @@
 `torch.xpu.XPUGraph` and `torch.cuda.CUDAGraph` go through the same code.
 """
 
+import contextlib
+import gc
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -37,30 +39,42 @@ def why_no_graphs(device: torch.device) -> str | None:
     return problem and f"it failed its self-test: {problem}"
 
 
+@contextlib.contextmanager
+def _recording(graph: Any, options: dict[str, Any]) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        if gc.isenabled():  # The collector could destroy another graph, which would end this recording.
+            gc.disable()
+            undo.callback(gc.enable)
+        with torch.inference_mode(False):  # The first recording makes tensors that all later ones write to.
+            graph.capture_begin(**options)
+        undo.callback(graph.capture_end)
+        yield
+
+
 class _Graph:
     """Has a buffer of its own for each input. All else that a step reads, it finds through the table."""
 
-    def __init__(self, run: Run, table: StepTable, extras: Extras, pool: Any) -> None:
+    def __init__(self, run: Run, table: StepTable, extras: Extras, sibling: "_Graph | None") -> None:
+        """It shares its scratch memory with a `sibling` that replays on the same stream, and so records on the same."""
         device, runtime = table.device, getattr(torch, table.device.type)
         with torch.inference_mode(False):
             self.table = table.on_host.to(device)
             self.extras = [None if each is None else each.clone() for each in extras]
         table.on_device, table.is_recorded = self.table, True
         self.graph, self.trials_left = _graph_class(device)(), _TRIAL_STEPS
-        options = {"capture_error_mode": "thread_local"} if device.type == "cuda" else {}
+        options: dict[str, Any] = {"capture_error_mode": "thread_local"} if device.type == "cuda" else {}
+        options["pool"] = sibling and sibling.graph.pool()
+        self.side: Any = sibling.side if sibling else runtime.Stream(device)
         # `torch.xpu.graph` would synchronize the whole device, which has crashed after a replay.
-        current, side = runtime.current_stream(device), runtime.Stream(device)
+        current, side = runtime.current_stream(device), self.side
         side.wait_stream(current)
         try:
             with runtime.device(device), runtime.stream(side):
                 run(table, self.extras)  # Whatever a library sets up for a new stream is not recorded.
                 side.synchronize()
                 self.repacks = MergedBuffer.repacks
-                self.graph.capture_begin(pool=pool, **options)
-                try:
+                with _recording(self.graph, options):
                     self.logits = run(table, self.extras)
-                finally:
-                    self.graph.capture_end()
         finally:
             current.wait_stream(side)
         if MergedBuffer.repacks != self.repacks:
@@ -134,7 +148,6 @@ class DecodeGraphs:
         """Returns the new graph's first logits."""
         if len(self._graphs) >= _MOST_GRAPHS:
             self._graphs.clear()
-        # Graphs that run on one stream can share their scratch memory, since a result is copied out at once.
-        pool = next((graph.graph.pool() for other, graph in self._graphs.items() if other[0] == key[0]), None)
-        self._graphs[key] = _Graph(run, table, extras, pool)
+        sibling = next((graph for other, graph in self._graphs.items() if other[0] == key[0]), None)
+        self._graphs[key] = _Graph(run, table, extras, sibling)
         return self._graphs[key].replay(table, extras)

@@ -1,5 +1,7 @@
 """Whole models through the Triton kernels and the graph, against stock. `every_family.py` has the other families."""
 
+import gc
+
 import peft
 import pytest
 import simulated_xpu
@@ -147,6 +149,15 @@ def test_a_faulty_kernel_is_caught(name, small, simulator, untested_paths, monke
     with pytest.warns(FallbackWarning, match="Triton.*self-test"):
         assert_generates(model.to(device), stock, tiny.text(1, 1), device, 4, torch.float32, 1e-5)
     assert explain(model).decode_graph == (name != "attend_to_new")  # Plain attention has its lengths on the host.
+
+
+def test_graphs_of_two_batch_sizes_in_and_out_of_inference_mode(counter):
+    model = optimize_model(tiny.build("llama")).half().to("xpu")
+    with torch.inference_mode():
+        greedy(model, on("xpu", tiny.text(1, 1)), 5)
+    for batch in (2, 1):
+        greedy(model, on("xpu", tiny.text(batch, 5)), 5)
+    assert explain(model).decode_graph and counter["captures"] == 2 and gc.isenabled()
 
 
 def test_what_cannot_be_replayed_says_why(counter, monkeypatch):

@@ -13,7 +13,7 @@ from ipex_lowbit.backends.step import Segment, Step
 from ipex_lowbit.backends.torch import attention, ops
 from ipex_lowbit.backends.torch.experts import choose
 from ipex_lowbit.backends.xpu import activation, recurrent, residual
-from ipex_lowbit.backends.xpu.attention import mix_heads
+from ipex_lowbit.backends.xpu.attention import kernels_work, mix_heads
 from ipex_lowbit.backends.xpu.device import kernels
 from ipex_lowbit.backends.xpu.operands import Outputs, Update
 from ipex_lowbit.backends.xpu.self_test.attention import compare_attention
@@ -162,6 +162,19 @@ def test_a_ragged_batch_with_each_option(outputs, options, device):
         return mix_heads(None, op, projected, table, 0, kind, scales).values
 
     assert_pairs(compare_attention(attend, op, like, 0, kind, True, new))
+
+
+@pytest.mark.parametrize(("kv_heads", "codec", "masks"), [(2, "bf16", True), (14, "fp8_e4m3", False)])
+def test_the_self_test_passes_on_many_heads(kv_heads, codec, masks, device, untested_paths):
+    """Among them some query would see no key, or some key would round otherwise after a norm across the heads."""
+    new, linear = Samples(device, torch.bfloat16), partial(nn.Linear, bias=False, device="meta")
+    norms = {"q_norm": Norm("rms", new(14 * 64)), "k_norm": Norm("rms", new(kv_heads * 64)), "qk_norm_scope": "width"}
+    op = Attention(
+        (linear(1, (14 + 2 * kv_heads) * 64),), linear(14 * 64, 1), 64, 0.125, True, **({} if masks else norms)
+    )
+    state, mask = new_state(CODECS[codec], kv_heads, 64, device, None, None), new(1, 1, 1) > 0
+    like = StepTable(Step([Segment(1, (state,), ((new(1, 64), new(1, 64)),), mask=mask if masks else None)]), device)
+    assert kernels_work(None, op, like, 0, 0, torch.bfloat16, False)
 
 
 @pytest.mark.parametrize("grouped", [False, True, None])

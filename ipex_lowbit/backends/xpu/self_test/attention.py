@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from ....formats.rotated import rotate
-from ....spec import Attention, Layer, Stack, Sublayer
+from ....spec import Attention, Layer, Norm, Stack, Sublayer
 from ....spec.projections import base_of, features
 from ....state import KVState, SlidingWindowState
 from ....state.codecs import Codec
 from ...step import Segment, Step
+from ...torch.ops import normalize
 from ...torch.runner import TorchRunner
 from ..operands import Outputs
 from ..table import StepTable
@@ -28,10 +29,16 @@ class _Reference(TorchRunner):
 
     def __init__(self, op: Attention, projected: list[Outputs]) -> None:
         super().__init__(Stack([Layer([Sublayer(None, op)])]))
+        self.dtype = projected[0].values.dtype
         self.op, self.given = op, [values.float() + (0 if bias is None else bias) for values, bias in projected]
 
     def _adapted(self, projections: Sequence[nn.Module], x: Tensor) -> Tensor:
         return x if projections[0] is self.op.out else torch.cat(self.given, 1)[None]
+
+    def normalize(self, norm: Norm, x: Tensor) -> Tensor:
+        """A norm across heads is a launch of its own, whose result is rounded."""
+        is_rounded = self.op.qk_norm_scope == "width" and norm is not self.op.v_norm
+        return normalize(norm, x).to(self.dtype if is_rounded else x.dtype).to(x.dtype)
 
     def attended(self, segments: list[Segment]) -> Tensor:
         return self._attention(self.op, self.given[0][None], Step(segments), 0)[0]
@@ -59,6 +66,7 @@ def _segment(op: Attention, like: StepTable, index: int, kind: int | None, numbe
         segment.states = (state := _state(op, *like.state_layouts[index], past, segment.tokens, samples),)
         if (mask_dtype := like.mask_dtype(op.is_cross)) is not None:
             mask = samples(op.heads, segment.tokens, past + segment.tokens * (not op.is_cross), mean=1)
+            mask[..., 0].fill_(1)  # What a query gets that sees no key is not defined.
             segment.mask = segment.cross_mask = mask > 0 if mask_dtype == torch.bool else mask.to(mask_dtype)
         elif not number:
             segment.visible = samples(state.length - 9, mean=1) > 0
