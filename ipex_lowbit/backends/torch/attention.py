@@ -61,7 +61,7 @@ def mask_between(
 
 def _sdpa(op: Attention, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool = False) -> Tensor:
     if mask is not None and mask.ndim == 4 and mask.shape[:2] == (1, 1):
-        mask = mask[0, 0]  # With heads of 64, a mask of rank 4 has lost an Intel GPU (pytorch issue 195319).
+        mask = mask[0, 0]  # With heads of 64, a mask of rank 4 has lost an Intel GPU.
     grouped = q.shape[1] != k.shape[1]
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=op.scale, enable_gqa=grouped)
 
@@ -70,7 +70,7 @@ def _sdpa_serves(q: Tensor, k: Tensor, mask: Tensor | None) -> bool:
     """On a GPU, SDPA is one of several kernels, which the dtype and the heads choose."""
     if q.device.type not in ("xpu", "cuda"):
         return True
-    # A mask for each head has rank 4, and beside grouped queries it raises (torch-xpu-ops issue 5090).
+    # A mask for each head has rank 4, and beside grouped queries it raises.
     if q.device.type == "xpu" and mask is not None and mask.shape[:-2].numel() > 1:
         return False
     group, dim, dtype = q.shape[1] // k.shape[1], q.shape[3], q.dtype
