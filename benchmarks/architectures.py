@@ -14,7 +14,7 @@ from PIL import Image
 from skimage import data
 
 from ipex_lowbit import optimize_model
-from ipex_lowbit.measure.speed import median_ratio, seconds, take_turns
+from ipex_lowbit.measure.speed import Limits, median_ratio, seconds, take_turns
 from ipex_lowbit.measure.table import table
 
 Rows = Iterator[dict[str, Any]]
@@ -73,11 +73,29 @@ def siglip(rounds: int) -> Rows:
         pixels("astronaut", "chelsea", "coffee", "rocket"),
         pixels("camera", "coins", "hubble_deep_field", "immunohistochemistry"),
     )
-    for low_bit, calibration in (("sym_int8", None), ("w8a8", [others])):
-        ours = optimize_model(copy.deepcopy(stock), low_bit, calibration=calibration)
-        cosine = torch.cosine_similarity(ours(**inputs).pooler_output, stock(**inputs).pooler_output).min()
-        yield race(f"SigLIP base, {low_bit}, images/s", stock, ours, per_second(4, **inputs), rounds) | {
-            "check": f"lowest pooled cosine {cosine:.5f}"
+    ours = {
+        low_bit: optimize_model(copy.deepcopy(stock), low_bit, calibration=calibration)
+        for low_bit, calibration in (("sym_int8", None), ("w8a8", [others]))
+    }
+    others_by_name = {"float32": stock}
+    if torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        others_by_name["bfloat16"] = copy.deepcopy(stock).bfloat16()
+    contenders = {name: partial(per_second(4, **inputs), model) for name, model in (others_by_name | ours).items()}
+    take_turns(contenders, 1)
+    rates = take_turns(contenders | {"peak": Limits(torch.get_num_threads()).multiply_adds_per_second}, rounds)
+    weights = sum(each.numel() for each in stock.encoder.parameters() if each.ndim == 2)
+    multiplies = weights * stock.embeddings.num_patches
+    for name in others_by_name:
+        yield {"SigLIP base": f"stock {name}", "images/s": median(rates[name])}
+    for name, model in ours.items():
+        require_fused(model)
+        cosine = torch.cosine_similarity(model(**inputs).pooler_output, stock(**inputs).pooler_output).min()
+        yield {
+            "SigLIP base": name,
+            "images/s": median(rates[name]),
+            **{f"/ {other}": median_ratio(rates[name], rates[other]) for other in others_by_name},
+            "of multiply-add peak": f"{multiplies * median_ratio(rates[name], rates['peak']):.0%}",
+            "lowest pooled cosine": f"{cosine:.5f}",
         }
 
 

@@ -11,12 +11,21 @@ from typing import Any
 import psutil
 import torch
 from fused import require_engine
-from peer import llama_bench, model_name
+from peer import add_peer_flags, model_name, peers_of
 from transformers import AutoTokenizer
 
 from ipex_lowbit import AutoModelForCausalLM, optimize_model
-from ipex_lowbit.kv import cache_bytes
-from ipex_lowbit.measure.speed import Worker, decode_rate, median_ratio, peak_memory, prefill_rate, seconds, take_turns
+from ipex_lowbit.measure.speed import (
+    Limits,
+    Worker,
+    decode_rate,
+    median_ratio,
+    peak_memory,
+    prefill_rate,
+    seconds,
+    take_turns,
+    token_work,
+)
 from ipex_lowbit.measure.table import table
 
 Rows = Iterator[dict[str, Any]]
@@ -48,25 +57,31 @@ def long_context(args: argparse.Namespace) -> Rows:
     def rate(kv_cache: str) -> float:
         return decode_rate(optimize_model(load("135M"), kv_cache=kv_cache), depth=4096)
 
-    formats, contenders = ("fp16", "sym_int8", "fp8", "sym_int4"), dict[str, Callable[[], float]]()
-    if args.peer:
-        flags = ("-p", 0, "-n", 64, "-d", 4096, "-fa", 1, "-ctk", "q8_0", "-ctv", "q8_0")
-        contenders["llama.cpp, q8_0 cache, tokens/s after 4,096"] = partial(
-            llama_bench, args.peer, "135M", "sym_int4", torch.get_num_threads(), *flags
-        )
-    yield from ratios(
-        contenders | {f"{name} cache, tokens/s after 4,096": partial(rate, name) for name in formats}, args.rounds
-    )
-
     def size(kv_cache: str) -> float:
-        return (
-            cache_bytes(
-                optimize_model(load("135M"), kv_cache=kv_cache)(torch.randint(1000, (1, 1024)), logits_to_keep=1).cache
-            )
-            / 1e6
-        )
+        model = optimize_model(load("135M"), kv_cache=kv_cache)
+        cache = model(torch.randint(1000, (1, 4096)), logits_to_keep=1).cache
+        return sum(rows.nbytes for layer in cache.layers for rows in layer.encoded())
 
-    yield from ratios({f"{name} cache, MB at 1,024": partial(size, name) for name in formats}, 1)
+    threads, sizes = torch.get_num_threads(), {name: size(name) for name in ("fp16", "sym_int8", "fp8", "sym_int4")}
+    contenders: dict[str, Callable[[], float]] = {
+        f"{peer.name}, q8_0 cache": partial(peer.rate_at_depth, "135M", "sym_int4", threads, 4096, 64)
+        for peer in args.peers
+    }
+    contenders |= {name: partial(rate, name) for name in sizes}
+    results = take_turns(contenders | {"limit": Limits(threads).bytes_per_second}, args.rounds)
+    for name in contenders:
+        row = {"135M, decode after 4,096": name, "tokens/s": median(results[name])}
+        if name in sizes:
+            row |= {
+                f"/ {peer.name}": median_ratio(results[name], results[each])
+                for peer, each in zip(args.peers, results, strict=False)
+            }
+            read = token_work(load("135M")).weight_bytes + sizes[name]
+            row |= {
+                "cache MB": sizes[name] / 1e6,
+                "of bandwidth": f"{read * median_ratio(results[name], results['limit']):.0%}",
+            }
+        yield row
     optimize_model(load("135M"), kv_cache="fp16")
 
 
@@ -90,9 +105,23 @@ def memory(args: argparse.Namespace) -> Rows:
 
 
 def batch(args: argparse.Namespace) -> Rows:
-    yield from ratios(
-        {f"1.7B, batch of {n}, tokens/s": partial(decode_rate, load("1.7B"), 32, n) for n in (1, 8)}, args.rounds
-    )
+    """At best a batch costs the time of reading the weights once, or that of its arithmetic if that is longer."""
+    model, limits, batches = load("1.7B"), Limits(torch.get_num_threads()), (1, 2, 4, 8, 16)
+    contenders: dict[Any, Callable[[], float]] = {n: partial(decode_rate, model, 32, n) for n in batches}
+    contenders |= {"prefill": partial(prefill_rate, model)}
+    contenders |= {"bandwidth": limits.bytes_per_second, "peak": limits.multiply_adds_per_second}
+    results, work = take_turns(contenders, args.rounds), token_work(model)
+    for n in batches:
+        best = [min(n * one, prefill) for one, prefill in zip(results[1], results["prefill"], strict=True)]
+        multiplies = work.layer_multiplies + work.head_multiplies
+        yield {
+            "1.7B, rows": n,
+            "tokens/s": median(results[n]),
+            "of the lesser of rows x one row and prefill": median_ratio(results[n], best),
+            "of bandwidth": f"{work.weight_bytes / n * median_ratio(results[n], results['bandwidth']):.0%}",
+            "of multiply-add peak": f"{multiplies * median_ratio(results[n], results['peak']):.0%}",
+        }
+    yield {"1.7B, rows": "prefill of 512", "tokens/s": median(results["prefill"])}
 
 
 def sampling(args: argparse.Namespace) -> Rows:
@@ -154,9 +183,10 @@ def main() -> None:
     suites = {each.__name__: each for each in (long_context, memory, batch, sampling, threads, lookahead, loading)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=suites, default=list(suites))
-    parser.add_argument("--peer", type=Path, help="as for speed.py")
+    add_peer_flags(parser)
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
+    args.peers = peers_of(parser, args)
     for name in args.only:
         rows = list(suites[name](args))
         for model in LOADED.values():

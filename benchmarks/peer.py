@@ -1,7 +1,10 @@
-"""llama.cpp as a contender."""
+"""llama.cpp and its forks as contenders."""
 
+import argparse
 import json
+import shlex
 import subprocess
+from dataclasses import dataclass
 from pathlib import Path
 
 GGUF_TYPES = {"sym_int4": "q4_0", "sym_int8": "q8_0"}
@@ -11,9 +14,52 @@ def model_name(size: str) -> str:
     return "ibm-granite/granite-3.1-1b-a400m-instruct" if size == "moe" else f"HuggingFaceTB/SmolLM2-{size}-Instruct"
 
 
-def llama_bench(folder: Path, size: str, low_bit: str, threads: int, *arguments: object) -> float:
-    """Tokens per second of one test. The folder holds bin/llama-bench and models/<size>-<type>.gguf."""
-    model = folder / "models" / f"{size}-{GGUF_TYPES[low_bit]}.gguf"
-    command = [folder / "bin" / "llama-bench", "-m", model, "-t", threads, "-r", 1, "-o", "json", *arguments]
-    (result,) = json.loads(subprocess.run(list(map(str, command)), check=True, capture_output=True).stdout)
-    return float(result["avg_ts"])
+@dataclass
+class Peer:
+    name: str
+    command: list[str]  # A llama-bench and its own flags.
+    models: Path
+
+    def rate(self, size: str, low_bit: str, threads: int, *arguments: object) -> float:
+        """Tokens per second of one test."""
+        model = self.models / f"{size}-{GGUF_TYPES[low_bit]}.gguf"
+        command = [*self.command, "-m", model, "-t", threads, "-r", 1, "-o", "json", *arguments]
+        done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace", check=False)
+        if done.returncode:
+            raise RuntimeError(f"{self.name} failed on {model}:\n{done.stderr[-2000:]}")
+        # ik_llama.cpp logs to its output too.
+        return float(json.loads(done.stdout.rpartition('"avg_ts":')[2].partition(",")[0]))
+
+    def rate_at_depth(self, size: str, low_bit: str, threads: int, depth: int, tokens: int) -> float:
+        """Decodes after `depth` tokens in an 8-bit cache. ik_llama.cpp has a flag of its own for that."""
+        usage = subprocess.run([self.command[0], "--help"], capture_output=True, text=True, check=False).stdout
+        test = ("-n", tokens, "-d", depth) if "--n-depth" in usage else ("-n", 0, "-gp", f"{depth},{tokens}")
+        return self.rate(size, low_bit, threads, "-p", 0, *test, "-fa", 1, "-ctk", "q8_0", "-ctv", "q8_0")
+
+
+def add_peer_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--peer",
+        type=Path,
+        metavar="FOLDER",
+        help="holds models/<size>-{q4_0,q8_0}.gguf, and may hold llama.cpp's bin/llama-bench",
+    )
+    parser.add_argument(
+        "--llama-bench",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("NAME", "COMMAND"),
+        help="one more peer for those models: the path of any llama-bench, with its own flags",
+    )
+
+
+def peers_of(parser: argparse.ArgumentParser, args: argparse.Namespace) -> list[Peer]:
+    if not args.peer:
+        return parser.error("--llama-bench needs --peer for its models") if args.llama_bench else []
+    own = args.peer / "bin" / "llama-bench"
+    commands = {"llama.cpp": [str(own)]} if own.exists() else {}
+    commands |= {name: shlex.split(command) for name, command in args.llama_bench}
+    if not commands:
+        parser.error(f"there is no {own}, and no --llama-bench")
+    return [Peer(name, command, args.peer / "models") for name, command in commands.items()]

@@ -1,4 +1,4 @@
-"""Prefill, decode, load time and memory of SmolLM2, beside stock transformers and llama.cpp, taking turns."""
+"""Prefill, decode, load time and memory of SmolLM2, beside stock transformers and the peers, taking turns."""
 
 import argparse
 import json
@@ -11,13 +11,16 @@ from typing import Any
 
 import torch
 from fused import require_engine
-from peer import GGUF_TYPES, llama_bench, model_name
+from peer import GGUF_TYPES, Peer, add_peer_flags, model_name, peers_of
 
 from ipex_lowbit.measure.speed import Limits, Worker, decode_rate, median_ratio, prefill_rate, take_turns
 from ipex_lowbit.measure.table import table
 
 
-def measure(size: str, args: argparse.Namespace, limits: Limits) -> Iterator[dict[str, Any]]:
+def measure(size: str, args: argparse.Namespace, peers: list[Peer], limits: Limits) -> Iterator[dict[str, Any]]:
+    def labels(name: str) -> list[tuple[Peer, str]]:
+        return [(peer, f"{peer.name} {GGUF_TYPES[name].upper()}") for peer in peers if name in GGUF_TYPES]
+
     options: dict[str, dict[str, Any]] = {name: {"load_in_low_bit": name} for name in args.low_bit}
     if args.stock:
         options["stock float32"] = {"dtype": torch.float32}
@@ -33,12 +36,9 @@ def measure(size: str, args: argparse.Namespace, limits: Limits) -> Iterator[dic
                 partial(worker.measure, prefill_rate, 512),
                 partial(worker.measure, decode_rate, 64),
             )
-            if args.peer and name in GGUF_TYPES:
-                peer, label = (
-                    partial(llama_bench, args.peer, size, name, args.threads),
-                    f"llama.cpp {GGUF_TYPES[name].upper()}",
-                )
-                prefill[label], decode[label] = partial(peer, "-p", 512, "-n", 0), partial(peer, "-p", 0, "-n", 64)
+            for peer, label in labels(name):
+                rate = partial(peer.rate, size, name, args.threads)
+                prefill[label], decode[label] = partial(rate, "-p", 512, "-n", 0), partial(rate, "-p", 0, "-n", 64)
         rates = {"prefill": take_turns(prefill, args.rounds), "decode": take_turns(decode, args.rounds)}
         for name in args.low_bit:
             workers[name].measure(require_engine)
@@ -48,19 +48,18 @@ def measure(size: str, args: argparse.Namespace, limits: Limits) -> Iterator[dic
             "engine": name,
             **{phase: median(each[name]) for phase, each in rates.items()},
         }
-        if (peer_name := f"llama.cpp {GGUF_TYPES.get(name, '').upper()}") in prefill:
-            row |= {f"{phase} / llama.cpp": median_ratio(each[name], each[peer_name]) for phase, each in rates.items()}
+        for peer, label in labels(name):
+            row |= {f"{phase} / {peer.name}": median_ratio(each[name], each[label]) for phase, each in rates.items()}
         if name in args.low_bit[1:]:
             first = args.low_bit[0]
             row |= {f"{phase} / {first}": median_ratio(each[name], each[first]) for phase, each in rates.items()}
         if name in workers:
             load = workers[name].load
             for phase, work, limit in (
-                ("prefill", load.layer_weights, "multiply-add peak"),
-                ("decode", load.weight_bytes, "bandwidth"),
+                ("prefill", load.token.layer_multiplies, "multiply-add peak"),
+                ("decode", load.token.weight_bytes, "bandwidth"),
             ):
-                if size != "moe":  # A token of a mixture uses only some of the weights.
-                    row[f"of {limit}"] = f"{work * median_ratio(rates[phase][name], rates[phase]['limit']):.0%}"
+                row[f"of {limit}"] = f"{work * median_ratio(rates[phase][name], rates[phase]['limit']):.0%}"
             row |= {
                 "weights MB": load.weight_bytes / 1e6,
                 "load s": load.seconds,
@@ -74,7 +73,7 @@ def measure(size: str, args: argparse.Namespace, limits: Limits) -> Iterator[dic
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peer", type=Path, help="a folder with bin/llama-bench and models/<size>-{q4_0,q8_0}.gguf")
+    add_peer_flags(parser)
     parser.add_argument("--sizes", nargs="+", default=["135M", "1.7B"])
     parser.add_argument("--low-bit", nargs="+", default=list(GGUF_TYPES), metavar="FORMAT")
     parser.add_argument("--stock", action=argparse.BooleanOptionalAction, default=True)
@@ -82,8 +81,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--json", type=Path, help="also write the rows to this file")
     args = parser.parse_args()
-    limits = Limits(args.threads)
-    rows = [row for size in args.sizes for row in measure(size, args, limits)]
+    peers, limits = peers_of(parser, args), Limits(args.threads)
+    rows = [row for size in args.sizes for row in measure(size, args, peers, limits)]
     print(table(rows))
     if args.json:
         args.json.write_text(json.dumps(rows, indent=1) + "\n")

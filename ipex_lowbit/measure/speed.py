@@ -15,6 +15,7 @@ import torch
 from ..backends import cpu
 from ..backends.cpu.memory import empty_weight
 from ..hf.auto import AutoModelForCausalLM
+from ..nn.weight import PackedWeight
 from ..report import explain
 
 Key = TypeVar("Key")
@@ -91,11 +92,36 @@ class Limits:
         return statistics.median(self.core.multiply_rate(self.threads) for _ in range(9))
 
 
+class TokenWork(NamedTuple):
+    layer_multiplies: float  # The multiply-adds of the layers' matrices.
+    head_multiplies: float
+    weight_bytes: float
+
+
+def token_work(model: Any) -> TokenWork:
+    """What one token of a language model needs. It looks up one row of the embedding, and visits some experts."""
+    head, embedding = model.get_output_embeddings().weight, model.get_input_embeddings().weight
+    visits = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
+    layers = [
+        (weight, visits / len(weight) if visits and weight.ndim == 3 and "experts" in name else 1)
+        for name, weight in model.base_model.named_parameters()
+        if weight.ndim > 1 and weight is not embedding
+    ]
+    return TokenWork(
+        sum(share * weight.numel() for weight, share in layers),
+        head.numel(),
+        sum(
+            share * (weight.matrix if isinstance(weight, PackedWeight) else weight).nbytes
+            for weight, share in [*layers, (head, 1)]
+        ),
+    )
+
+
 class Load(NamedTuple):
     seconds: float
     peak_bytes: int  # The peak of resident memory, less what the imports take.
     weight_bytes: int
-    layer_weights: int  # The multiply-adds of one prompt token.
+    token: TokenWork
     backend: str
 
 
@@ -108,9 +134,8 @@ def _load(name: str, threads: int, options: dict[str, Any]) -> Load:
     before, start = psutil.Process().memory_info().rss, time.perf_counter()
     _model = AutoModelForCausalLM.from_pretrained(name, **options)
     took, peak, report = time.perf_counter() - start, peak_memory() - before, explain(_model)
-    linears = [each for each in _model.base_model.modules() if isinstance(each, torch.nn.Linear)]
     backend = report.backend if report.formats else "stock"
-    return Load(took, peak, report.weight_bytes, sum(each.in_features * each.out_features for each in linears), backend)
+    return Load(took, peak, report.weight_bytes, token_work(_model), backend)
 
 
 def _measure(function: Callable[..., float], args: tuple[Any, ...], options: dict[str, Any]) -> float:
