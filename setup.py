@@ -18,6 +18,9 @@ LEVELS = {
     "avx_vnni": ([*AVX2, "-mavxvnni"], ["/arch:AVX2"]),
     "avx512_vnni": ([*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"], ["/arch:AVX512"]),
 }
+# The AMX level is part of AVX-512-VNNI's object. No compiler uses its instructions unasked.
+AMX = (["-mamx-tile", "-mamx-int8", "-DLB_AMX"], ["/DLB_AMX"])
+AMX_PROBE = "#include <immintrin.h>\nvoid probe() { _tile_dpbsud(0, 1, 2); }\n"
 # Without contraction, a sum's bits do not depend on how the compiler arranged the code around it.
 UNIX_FLAGS = [
     "-std=c++17",
@@ -83,13 +86,17 @@ class BuildCore(build_ext):
         mingw = self.is_for_windows and not msvc
         common = MSVC_FLAGS if msvc else [*UNIX_FLAGS, *(MINGW_FLAGS if mingw else ())]
         levels = self.levels(msvc)
+        built = list(levels)
+        if "avx512_vnni" in levels and (REQUIRED or self.accepts(AMX[msvc], AMX_PROBE)):
+            levels["avx512_vnni"] = levels["avx512_vnni"] + AMX[msvc]
+            built.append("amx")
 
         def compile_one(source: str, folder: str, macros: list[tuple[str, str]], flags: list[str]) -> str:
             output = os.path.join(self.build_temp, folder)
             return self.compiler.compile([source], output, macros, extra_postargs=[*common, *flags])[0]
 
         jobs = [
-            ("csrc/api.cpp", "api", [(f"LB_HAS_{name}", "1") for name in levels], []),
+            ("csrc/api.cpp", "api", [(f"LB_HAS_{name}", "1") for name in built], []),
             ("csrc/openmp.cpp", "openmp", [], []),
         ]
         for name, flags in levels.items():

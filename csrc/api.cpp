@@ -8,7 +8,7 @@
 
 namespace lb {
 
-extern const Kernels portable, avx2, avx_vnni, avx512_vnni;
+extern const Kernels portable, avx2, avx_vnni, avx512_vnni, amx;
 
 namespace {
 
@@ -30,6 +30,11 @@ const Kernels* const kBuilt[kLevelCount] = {
 #else
     nullptr,
 #endif
+#if defined(LB_HAS_amx)
+    &amx,
+#else
+    nullptr,
+#endif
 };
 
 i64 runnable_levels() {
@@ -37,7 +42,12 @@ i64 runnable_levels() {
 #if defined(LB_EMULATE)
   cpu.avx_vnni = cpu.avx512_vnni = cpu.avx2;
 #endif
-  const bool runs[kLevelCount] = {true, cpu.avx2, cpu.avx_vnni, cpu.avx512_vnni};
+#if defined(LB_AMX_STAND_IN)
+  const bool runs_amx = true;
+#else
+  const bool runs_amx = kBuilt[kAmx] && cpu.avx512_vnni && cpu.amx && request_amx();
+#endif
+  const bool runs[kLevelCount] = {true, cpu.avx2, cpu.avx_vnni, cpu.avx512_vnni, runs_amx};
   i64 levels = 0;
   for (i64 level = 0; level < kLevelCount; ++level) levels |= i64(runs[level] && kBuilt[level]) << level;
   return levels;

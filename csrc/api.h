@@ -14,12 +14,12 @@ namespace lb {
 using i64 = std::int64_t;
 using u8 = std::uint8_t;
 
-constexpr i64 kAbiVersion = 7;
+constexpr i64 kAbiVersion = 8;
 constexpr i64 kMaxHeadDim = 512, kMaxOutliers = 32, kTwisterWords = 624;
 constexpr i64 kMaxAdapters = 64, kMaxExperts = 4096, kMaxTaps = 16;
 constexpr i64 kFeedbackRank = 32;
 
-enum Level : i64 { kPortable, kAvx2, kAvxVnni, kAvx512Vnni, kLevelCount };
+enum Level : i64 { kPortable, kAvx2, kAvxVnni, kAvx512Vnni, kAmx, kLevelCount };
 enum DType : i64 { kF32, kF16, kBF16, kBool };
 
 enum Status : i64 {
@@ -277,6 +277,19 @@ struct Sequence {
   i64 visible_count;
 };
 
+// The threads of a step meet after each stage.
+struct Stage {
+  i64 tasks;
+  double seconds;          // What all its tasks took.
+  double longest_seconds;  // What the busiest thread would take, if each task went to the first that is free.
+};
+
+// The first `room` of a step's `count` stages.
+struct StageProfile {
+  Stage* stages;
+  i64 room, count;
+};
+
 // The new tokens of several sequences, end to end.
 struct Step {
   const Sequence* sequences;
@@ -296,6 +309,9 @@ struct Step {
   // the caller replaces the first `*partial_count` of them, which may be none, by their sums over all ranks.
   float* partials;
   i64* partial_count;
+  // If given, the work is cut for the call's threads, but the caller's alone runs it, and never pauses. Not
+  // with shards.
+  StageProfile* profile;
 };
 
 // One token for each row of scores, as torch.multinomial would draw it from the same generator.

@@ -45,6 +45,8 @@ extern "C" __declspec(dllimport) int __stdcall FlsSetValue(unsigned long slot, v
 
 #if defined(__linux__)
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
 // SIMDe lets the tests run an instruction set that the machine lacks.
@@ -137,13 +139,13 @@ inline void free_at_thread_exit(void* data) {
 }
 
 struct CpuFeatures {
-  bool avx2, avx_vnni, avx512_vnni, amd;
+  bool avx2, avx_vnni, avx512_vnni, amx, amd;
 };
 
 // What the processor has and the operating system saves the registers for.
 inline CpuFeatures cpu_features() {
 #if LB_X86
-  enum { kEax, kEbx, kEcx };
+  enum { kEax, kEbx, kEcx, kEdx };
   auto cpuid = [](int leaf, int subleaf, int reg) {
     unsigned out[4] = {};
 #if defined(_MSC_VER)
@@ -156,6 +158,7 @@ inline CpuFeatures cpu_features() {
   auto has = [](unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; };
   constexpr unsigned kFmaOsxsaveAvxF16c = 1u << 12 | 1u << 27 | 1u << 28 | 1u << 29;
   constexpr unsigned kAvx512FDqBwVl = 1u << 16 | 1u << 17 | 1u << 30 | 1u << 31;
+  constexpr unsigned kAmxTileInt8 = 1u << 24 | 1u << 25, kTileState = 1u << 17 | 1u << 18;
   if (cpuid(0, 0, kEax) < 7 || !has(cpuid(1, 0, kEcx), kFmaOsxsaveAvxF16c)) return {};
 #if defined(_MSC_VER)
   unsigned saved = unsigned(_xgetbv(0));
@@ -166,9 +169,22 @@ inline CpuFeatures cpu_features() {
   if (!has(saved, 0x6) || !has(cpuid(7, 0, kEbx), 1u << 5)) return {};
   return {true, cpuid(7, 0, kEax) >= 1 && has(cpuid(7, 1, kEax), 1u << 4),
           has(saved, 0xe6) && has(cpuid(7, 0, kEbx), kAvx512FDqBwVl) && has(cpuid(7, 0, kEcx), 1u << 11),
+          has(saved, kTileState) && has(cpuid(7, 0, kEdx), kAmxTileInt8),
           cpuid(0, 0, kEbx) == 0x68747541 /* "Auth" */};
 #else
   return {};
+#endif
+}
+
+// Linux lets a process use the tile registers only once it has asked for them.
+inline bool request_amx() {
+#if defined(__linux__) && LB_X86
+  constexpr long kRequestPermission = 0x1023, kTileData = 18;
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#elif defined(_WIN32)
+  return true;
+#else
+  return false;
 #endif
 }
 

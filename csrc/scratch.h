@@ -56,11 +56,13 @@ class Scratch {
 // they agree on the addresses without a word. An arena at address 0 only adds up the sizes.
 class Arena {
  public:
-  Arena(i64 base, int threads, int rank = 0) : base_(base), threads_(threads), rank_(rank) {}
+  Arena(i64 base, Cores cores, int rank = 0)
+      : base_(base), threads_(cores.threads), rank_(rank), has_amx_(cores.have_amx) {}
 
   bool only_measures() const { return !base_; }
   i64 used() const { return used_; }
   int threads() const { return threads_; }
+  bool has_amx() const { return has_amx_; }
 
   // A piece that all threads share.
   template <class T>
@@ -91,6 +93,7 @@ class Arena {
 
   i64 base_, used_ = 0;
   int threads_, rank_;
+  bool has_amx_;
 };
 
 }  // namespace

@@ -73,6 +73,10 @@ class StepChecks : public OpChecks {
     require(!stack.head || fits(step.logit_count, stack.head->rows), kBadSize);
     require(step.logits || !step.logit_count, kNullPointer);
     check_indices(step.logit_tokens, step.logit_count, tokens);
+    if (step.profile) {
+      require(step.profile->room >= 0, kBadSize);
+      require(step.profile->stages || !step.profile->room, kNullPointer);
+    }
     check_op_inputs(stack, step, tokens, sources);
   }
 
@@ -104,6 +108,7 @@ class StepChecks : public OpChecks {
     for (i64 i = 0; !status_ && i < stack.sublayer_count; ++i) {
       const Sublayer& sublayer = stack.sublayers[i];
       require(!sublayer.is_shard || (step.partials && step.partial_count), kNullPointer);
+      require(!(sublayer.is_shard && step.profile), kBadFlag);
       if (sublayer.op == kAttention) {
         const Attention& op = *sublayer.attention;
         require(sublayer.is_shard || !op.q_norm_width, kBadFlag);

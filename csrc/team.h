@@ -1,8 +1,10 @@
 // The threads of one call.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <numeric>
 
 #include "api.h"
 #include "openmp.h"
@@ -19,36 +21,57 @@ inline double seconds_now() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
+// What a call may run on.
+struct Cores {
+  int threads;
+  bool have_amx;
+};
+
 // Memory that a thread will read soon: the same `bytes` of each of a few streams. It fetches them while it
 // waits.
 struct Upcoming {
   const u8* first = nullptr;
-  i64 streams = 0, stride = 0, bytes = 0;
+  i64 streams = 0, stride = 0, bytes = 0, fetched = 0;
 
   // Fetches one more line of each stream, if any is left.
   bool fetch_next() {
-    if (fetched_ >= bytes) return false;
-    for (i64 stream = 0; stream < streams; ++stream) prefetch_far(first, stream * stride + fetched_);
-    fetched_ += 64;
+    if (fetched >= bytes) return false;
+    for (i64 stream = 0; stream < streams; ++stream) prefetch_far(first, stream * stride + fetched);
+    fetched += 64;
     return true;
   }
-
-  i64 fetched_ = 0;
 };
+
+// Stands for a function that has nothing to do.
+struct Nothing {
+  template <class... Arguments>
+  void operator()(Arguments...) const {}
+};
+
+// A little serial work after a stage's tasks, if it is needed.
+template <class Body>
+struct Finishing {
+  bool is_needed;
+  Body body;
+};
+template <class Body>
+Finishing(bool, Body) -> Finishing<Body>;
 
 // One thread's view of a parallel region. Every thread calls `each` with the same counts in the same order.
 // A stage ends when its tasks are done, not when all threads arrive, so a late thread holds up nobody.
 class Team {
  public:
+  // With a profile, the calling thread runs every task itself and times it.
   template <class Body>
-  static void run(int threads, Body body) {
-    Progress progress(threads);
+  static void run(int threads, Body body, StageProfile* profile = nullptr) {
+    Progress progress(threads, profile);
     auto work = [&](int rank) {
       Team team(progress, rank);
       body(team);
     };
     fork_join(
-        threads, [](void* address, int rank) { (*static_cast<decltype(work)*>(address))(rank); }, &work);
+        profile ? 1 : threads,
+        [](void* address, int rank) { (*static_cast<decltype(work)*>(address))(rank); }, &work);
   }
 
   Upcoming upcoming;
@@ -59,53 +82,103 @@ class Team {
   // The first task of this thread's own run, in a stage of `count` tasks.
   i64 first_task(i64 count) const { return ceil_div(rank_ % progress_.shares * count, progress_.shares); }
 
-  // Runs task(0..count-1) across the team. Each thread has a run of neighbouring tasks, which keeps memory
-  // streaming. Done with its own, it takes half of what another has left, which evens out fast and slow
-  // cores.
-  template <class Task>
-  void each(i64 count, Task task) {
-    const i64 end = base_ + count, shares = progress_.shares;
-    for (i64 turn = 0, spins = 0; progress_.done.load(std::memory_order_acquire) < end; ++turn) {
-      if (turn >= shares) {
-        if (upcoming.fetch_next()) continue;
-        ++spins < kSpinsBeforeYield ? spin_once() : yield_thread();
-        continue;
-      }
-      const i64 share = (rank_ + turn) % shares;
-      const i64 first = base_ + ceil_div(share * count, shares),
-                last = base_ + ceil_div((share + 1) * count, shares);
-      if (first == last) continue;
-      std::atomic<i64>& claimed = progress_.claimed[share].value;
-      i64 finished = 0;
-      for (i64 seen = claimed.load(std::memory_order_relaxed); seen < last;) {
-        const i64 at = greater(seen, first), run = greater(1, (last - at) / (turn ? 2 : 4));
-        if (!claimed.compare_exchange_weak(seen, at + run, std::memory_order_relaxed)) continue;
-        for (i64 index = at; index < at + run; ++index) task(index - base_);
-        finished += run;
-        seen = at + run;
-      }
-      if (finished) progress_.done.fetch_add(finished, std::memory_order_release);
-    }
-    base_ = end;
+  bool is_last_task(i64 task, i64 count) const {
+    return task + 1 == ceil_div((rank_ % progress_.shares + 1) * count, progress_.shares);
+  }
+
+  // Runs task(0..count-1) across the team. The thread that ends the last of them then does the finishing,
+  // which saves the team a second wait.
+  template <class Task, class Finish = Nothing>
+  void each(i64 count, Task task, Finishing<Finish> finish = {}) {
+    auto last = [&](i64) { finish.body(); };
+    if (!count) return;
+    const Work tasks = Work::of(task), ending = finish.is_needed ? Work::of(last) : Work{};
+    progress_.profile ? time_stage(count, tasks, ending) : share_stage(count, tasks, ending);
   }
 
  private:
-  static constexpr int kSpinsBeforeYield = 4096, kMostShares = 64;
+  static constexpr int kSpinsBeforeYield = 4096, kMostShares = 256, kNeighbours = 4, kSpinsBetweenLooks = 16;
+
+  struct Work {
+    void (*call)(void* body, i64 index);
+    void* body;
+
+    template <class Body>
+    static Work of(Body& body) {
+      return {[](void* address, i64 index) { (*static_cast<Body*>(address))(index); }, &body};
+    }
+    void operator()(i64 index) const { call(body, index); }
+  };
 
   // Tasks are numbered on from stage to stage, so no counter is ever reset.
   struct Progress {
     struct alignas(64) Counter {
       std::atomic<i64> value;
     };
-    explicit Progress(int threads) : shares(greater(1, lesser(threads, kMostShares))) {
+    Progress(int threads, StageProfile* profile)
+        : shares(greater(1, lesser(threads, kMostShares))), profile(profile) {
       for (i64 share = 0; share < shares; ++share) claimed[share].value.store(0, std::memory_order_relaxed);
     }
     const i64 shares;
+    StageProfile* const profile;
     alignas(64) std::atomic<i64> done{0};
     Counter claimed[kMostShares];
   };
 
   Team(Progress& progress, int rank) : progress_(progress), rank_(rank) {}
+
+  // Each thread has a run of neighbouring tasks, which keeps memory streaming. Done with its own, it takes
+  // half of what another has left, which evens out fast and slow cores. A look at another's counter takes
+  // that cache line from its owner, so a thread that finds a few of them finished looks at the rest slowly.
+  LB_NOINLINE void share_stage(i64 count, Work task, Work finish) {
+    const i64 tasks_end = base_ + count, end = tasks_end + bool(finish.call), shares = progress_.shares;
+    for (i64 turn = 0, misses = 0, spins = 0; progress_.done.load(std::memory_order_acquire) < end;) {
+      if (turn >= shares || (misses > kNeighbours && (spins + 1) % kSpinsBetweenLooks)) {
+        if (!upcoming.fetch_next()) spins < kSpinsBeforeYield ? spin_once() : yield_thread();
+        ++spins;
+        continue;
+      }
+      const i64 share = (rank_ + turn) % shares, divisor = turn++ ? 2 : 4;
+      const i64 first = base_ + ceil_div(share * count, shares),
+                last = base_ + ceil_div((share + 1) * count, shares);
+      if (first == last) continue;
+      std::atomic<i64>& claimed = progress_.claimed[share].value;
+      i64 finished = 0;
+      for (i64 seen = claimed.load(std::memory_order_relaxed); seen < last;) {
+        const i64 at = greater(seen, first), run = greater(1, (last - at) / divisor);
+        if (!claimed.compare_exchange_weak(seen, at + run, std::memory_order_relaxed)) continue;
+        for (i64 index = at; index < at + run; ++index) task(index - base_);
+        finished += run;
+        seen = at + run;
+      }
+      ++spins;
+      misses = finished ? 0 : misses + 1;
+      if (!finished) continue;
+      if (progress_.done.fetch_add(finished, std::memory_order_acq_rel) + finished == tasks_end &&
+          finish.call) {
+        finish(0);
+        progress_.done.fetch_add(1, std::memory_order_release);
+      }
+    }
+    base_ = end;
+  }
+
+  // Each task is counted for the thread that has had the least work so far.
+  LB_NOINLINE void time_stage(i64 count, Work task, Work finish) const {
+    auto timed = [](Work work, i64 index) {
+      const double start = seconds_now();
+      work(index);
+      return seconds_now() - start;
+    };
+    double busy[kMostShares] = {}, *const end = busy + progress_.shares;
+    for (i64 index = 0; index < count; ++index) *std::min_element(busy, end) += timed(task, index);
+    const double serial = finish.call ? timed(finish, 0) : 0;
+    StageProfile& profile = *progress_.profile;
+    if (profile.count < profile.room)
+      profile.stages[profile.count] = {count, std::accumulate(busy, end, serial),
+                                       *std::max_element(busy, end) + serial};
+    ++profile.count;
+  }
 
   Progress& progress_;
   int rank_;

@@ -29,11 +29,14 @@ hypothesis.settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--device", help="run the device tests on this real device (xpu or cuda), not the simulated one")
     parser.addoption("--core", type=Path, help="test this build of the native core")
+    parser.addoption("--require-level", help="fail unless the native core runs this level")
 
 
 def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "error::ipex_lowbit.FallbackWarning")  # No silent fallback passes a test.
     library.PATH = config.getoption("--core") or library.PATH
+    if (level := config.getoption("--require-level")) and level not in library.cores():
+        raise pytest.UsageError(f"This core does not run {level}.")
 
 
 def pytest_report_header():

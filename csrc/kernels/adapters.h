@@ -1,7 +1,7 @@
 // LoRA's two small matmuls. Their weights are row-major floats, as the adapter's own parameters hold them.
 #pragma once
 
-#include "matmul.h"
+#include "strip.h"
 
 namespace lb {
 namespace {
@@ -13,6 +13,8 @@ class LowRank {
 
   LowRank(const Adapter& adapter, float* values)
       : adapter_(adapter), rank_(adapter.a.rows), values_(values) {}
+
+  LowRank from_token(i64 token) const { return {adapter_, values_ + token * rank_}; }
 
   i64 tasks() const { return ceil_div(rank_, kRowsPerTask); }
 

@@ -10,7 +10,8 @@ namespace {
 
 class ManyTokenAttention {
  public:
-  explicit ManyTokenAttention(const AttentionView& view) : a_(view), tiles_(ceil_div(view.rows, kQueries)) {}
+  explicit ManyTokenAttention(const AttentionView& view)
+      : a_(view), vectors_(ceil_div(view.rows, kLanes)), tiles_(ceil_div(view.rows, kQueries)) {}
 
   // A task is a KV head and a tile of its rows.
   i64 tasks() const { return a_.op.kv_heads * tiles_; }
@@ -24,14 +25,14 @@ class ManyTokenAttention {
     return (cache.query_dim + cache.dim + 2 * kKeys) * kQueries + kKeys * cache.query_dim;
   }
 
-  // `output` is the sequence's [tokens][heads][head_dim].
-  void run(i64 task, float* scratch, float* output) const {
+  void run(i64 task, float* scratch) const {
     const CacheView& cache = a_.cache;
     Tile tile;
     tile.kv_head = task / tiles_;
     // Late queries see the most keys. They go first, so that the stage ends on short tasks.
-    tile.first_row = (tiles_ - 1 - task % tiles_) * kQueries;
-    tile.rows = lesser(kQueries, a_.rows - tile.first_row);
+    const i64 number = tiles_ - 1 - task % tiles_;
+    tile.first_row = first_row_of(number);
+    tile.rows = first_row_of(number + 1) - tile.first_row;
     tile.vectors = ceil_div(tile.rows, kLanes);
     tile.queries = scratch;
     tile.sums = tile.queries + cache.query_dim * kQueries;
@@ -39,6 +40,7 @@ class ManyTokenAttention {
     tile.mask = tile.scores + kKeys * kQueries;
     tile.decoded = tile.mask + kKeys * kQueries;
     start(tile);
+    if (task + 1 < tasks()) fetch_queries(task + 1);
 
     const i64 last_row = tile.first_row + tile.rows - 1, end = a_.end_key(last_row);
     const i64 open_from = a_.first_key(last_row), open_to = a_.end_key(tile.first_row);
@@ -55,7 +57,7 @@ class ManyTokenAttention {
       multiply<true>(tile, tile.sums, decode<false>(tile, key, count), 1, cache.dim, cache.dim, tile.scores,
                      count);
     }
-    finish(tile, output);
+    finish(tile);
   }
 
  private:
@@ -70,12 +72,26 @@ class ManyTokenAttention {
     Array mask_rows[kQueries];
   };
 
+  // The tiles are of nearly equal height, since a low one would leave the multipliers idle.
+  i64 first_row_of(i64 tile) const { return lesser(a_.rows, tile * vectors_ / tiles_ * kLanes); }
+
+  LB_INLINE void fetch_queries(i64 task) const {
+    const i64 number = tiles_ - 1 - task % tiles_, first = first_row_of(number);
+    a_.each_row(task / tiles_, first, first_row_of(number + 1) - first,
+                [&](i64, i64 token, i64 head) LB_LAMBDA {
+                  for (i64 at = 0; at < a_.op.head_dim * i64(sizeof(float)); at += 64)
+                    prefetch_far(a_.head(token, head), at);
+                });
+  }
+
   // Lanes past the last row repeat it.
-  void start(Tile& tile) const {
+  LB_NOINLINE void start(Tile& tile) const {
     auto row_at = [&](i64 lane) { return tile.first_row + lesser(lane, tile.rows - 1); };
     for (i64 q = 0; q < tile.vectors * kLanes; q += kLanes) {
-      for (i64 d = 0; d < a_.cache.query_dim; d += kLanes)
-        transpose([&](int i) LB_LAMBDA { return load(a_.query(tile.kv_head, row_at(q + i)) + d); },
+      const i64 count = lesser(kLanes, tile.rows - q), width = a_.cache.query_dim;
+      a_.prepare_queries(tile.kv_head, tile.first_row + q, count, tile.decoded);
+      for (i64 d = 0; d < width; d += kLanes)
+        transpose([&](int i) LB_LAMBDA { return load(tile.decoded + lesser(i, count - 1) * width + d); },
                   [&](int i, F column) LB_LAMBDA { store(tile.queries + (d + i) * kQueries + q, column); });
       for (i64 d = 0; d < a_.cache.dim; ++d) store(tile.sums + d * kQueries + q, zeros());
       store(tile.top + q, splat(kNoScore));
@@ -120,7 +136,7 @@ class ManyTokenAttention {
 
   // Keys or values as floats. Keys are filled up to a multiple of kAtOnce with copies of the last.
   template <bool kKeyRows>
-  const float* decode(Tile& tile, i64 first, i64 count) const {
+  LB_NOINLINE const float* decode(Tile& tile, i64 first, i64 count) const {
     const CacheView& cache = a_.cache;
     const RowRing rows =
         (kKeyRows ? cache.key_rows(tile.kv_head) : cache.value_rows(tile.kv_head)).from(first);
@@ -132,6 +148,7 @@ class ManyTokenAttention {
       float* out = tile.decoded;
       for (i64 key = 0; key < round_up(count, kAtOnce); ++key, out += width) {
         const u8* row = rows.at(lesser(key, count - 1));
+        for (i64 at = 0; at < rows.stride; at += 64) prefetch_far(row, kKeys * rows.stride + at);
         const F scale = Rows::kRowScale ? splat_bf16(row + dim) : splat(1);
         for (i64 d = 0; d < dim; d += kLanes) store(out + d, Rows::read(row, d, dim) * scale);
         for (i64 d = dim; d < width; d += kLanes) store(out + d, cache.read_outliers(row, d));
@@ -142,8 +159,8 @@ class ManyTokenAttention {
 
   // out[i] = sum over k of left[i * i_stride + k * k_stride] * right[k], onto the faded out[i] if kOnto.
   template <bool kOnto>
-  static void multiply(const Tile& tile, float* out, const float* left, i64 i_stride, i64 k_stride, i64 count,
-                       const float* right, i64 depth) {
+  static LB_NOINLINE void multiply(const Tile& tile, float* out, const float* left, i64 i_stride,
+                                   i64 k_stride, i64 count, const float* right, i64 depth) {
     for (i64 v = 0; v < tile.vectors; v += kVectorsAtOnce) {
       with_count<kVectorsAtOnce>(tile.vectors - v, [&](auto vectors) {
         constexpr int kVectors = decltype(vectors)::value;
@@ -169,7 +186,7 @@ class ManyTokenAttention {
   }
 
   // Scores to weights. `fade` is what the sums so far shrink by under the new maximum.
-  void soften(Tile& tile, i64 count, bool use_mask) const {
+  LB_NOINLINE void soften(Tile& tile, i64 count, bool use_mask) const {
     for (i64 q = 0; q < tile.vectors * kLanes; q += kLanes) {
       float* const scores = tile.scores + q;
       const i64 end = count * kQueries;
@@ -179,35 +196,39 @@ class ManyTokenAttention {
         for (i64 at = 0; at < end; at += kQueries)
           store(scores + at, masked(load(scores + at), load(tile.mask + q + at)));
       F top = load(tile.top + q), total = zeros();
-      for (i64 at = 0; at < end; at += kQueries) top = max(load(scores + at), top);
+      F others = top;
+      for (i64 at = 0, last = end - kQueries; at <= last; at += kQueries, last -= kQueries) {
+        top = max(load(scores + at), top);
+        others = max(load(scores + last), others);
+      }
+      top = max(others, top);
       for (i64 at = 0; at < end; at += kQueries) {
-        const F weight = exp(load(scores + at) - top);
+        const F weight = exp_of_negative(load(scores + at) - top);
         store(scores + at, weight);
         total = total + weight;
       }
-      const F fade = exp(load(tile.top + q) - top);
+      const F fade = exp_of_negative(load(tile.top + q) - top);
       store(tile.fade + q, fade);
       store(tile.total + q, fma(load(tile.total + q), fade, total));
       store(tile.top + q, top);
     }
   }
 
-  void finish(Tile& tile, float* output) const {
+  LB_NOINLINE void finish(Tile& tile) const {
     const i64 dim = a_.cache.dim;
     for (i64 q = 0; q < tile.rows; q += kLanes) {
       for (i64 d = 0; d < dim; d += kLanes)
         transpose([&](int i) LB_LAMBDA { return load(tile.sums + (d + i) * kQueries + q); },
                   [&](int i, F row) LB_LAMBDA { store(tile.decoded + i * dim + d, row); });
-      for (i64 i = 0; i < lesser(kLanes, tile.rows - q); ++i) {
-        const i64 row = tile.first_row + q + i, head = tile.kv_head * a_.group + row % a_.group;
-        a_.finish(tile.decoded + i * dim, tile.top[q + i], tile.total[q + i], head,
-                  output + row / a_.group * a_.op.heads * a_.op.head_dim);
-      }
+      a_.each_row(tile.kv_head, tile.first_row + q, lesser(kLanes, tile.rows - q),
+                  [&](i64 i, i64 token, i64 head) {
+                    a_.finish(tile.decoded + i * dim, tile.top[q + i], tile.total[q + i], token, head);
+                  });
     }
   }
 
   const AttentionView& a_;
-  i64 tiles_;
+  i64 vectors_, tiles_;
 };
 
 }  // namespace

@@ -18,7 +18,9 @@ struct AttentionView {
   i64 first_token;  // The token of key 0.
   i64 past, keys, group, rows;
   CacheView cache;
-  float* queries = nullptr;  // [kv_heads][rows][query_dim], scaled and in the basis of the keys
+  // A head holds its query as it was projected, and then attention's output in its place.
+  float* heads = nullptr;
+  i64 token_stride = 0;
 
   AttentionView(const Attention& op, const Sequence& sequence, const KVState& state)
       : op(op),
@@ -31,7 +33,38 @@ struct AttentionView {
         rows(sequence.tokens * group),
         cache(state, first_token) {}
 
-  float* query(i64 kv_head, i64 row) const { return queries + (kv_head * rows + row) * cache.query_dim; }
+  float* head(i64 token, i64 number) const {
+    return heads + token * token_stride + number * (1 + op.gated) * op.head_dim;
+  }
+
+  Rotation rope_at(i64 token) const {
+    const bool has_rope = op.rope && !op.cross && sequence.rotary_count;
+    return Rotation(op, has_rope ? sequence.rotaries + op.rotary : nullptr, sequence.rotary_row + token);
+  }
+
+  // Calls body(row, token, head's number) on `count` rows, counted from `first_row`.
+  template <class Body>
+  LB_INLINE void each_row(i64 kv_head, i64 first_row, i64 count, Body body) const {
+    for (i64 row = 0, token = first_row / group, member = first_row % group; row < count; ++row) {
+      body(row, token, kv_head * group + member);
+      if (++member == group) member = 0, ++token;
+    }
+  }
+
+  // Writes [count][query_dim] queries: normed, turned, scaled and in the basis of the keys.
+  LB_NOINLINE void prepare_queries(i64 kv_head, i64 first_row, i64 count, float* out) const {
+    for (i64 row = first_row, end = first_row + count; row < end;) {
+      const i64 token = row / group, last = lesser(end, (token + 1) * group);
+      const Rotation rope = rope_at(token);
+      for (; row < last; ++row, out += cache.query_dim) {
+        read_row(out, floats(head(token, kv_head * group + row - token * group)), op.head_dim);
+        if (!op.qk_norm_spans_heads) normalize(out, op.head_dim, op.q_norm);
+        rope.turn(out);
+        cache.prepare(out, kv_head);
+        for (i64 d = 0; d < cache.query_dim; d += kLanes) store(out + d, load(out + d) * float(op.scale));
+      }
+    }
+  }
 
   // A row sees the keys from `first_key` to before `end_key`. A mask, when there is one, says it all.
   bool causal() const { return op.causal && !mask.entries.data; }
@@ -68,13 +101,13 @@ struct AttentionView {
   }
 
   // Turns `dim` weighted sums of values into a head of the output. A row that sees no key gives zeros.
-  // The weights are relative to that of the score `top`, and `token_output` has all heads of one token.
-  void finish(float* sums, float top, float total_weight, i64 number, float* token_output) const {
+  // The weights are relative to that of the score `top`.
+  void finish(float* sums, float top, float total_weight, i64 token, i64 number) const {
     if (cache.rotated()) hadamard(sums, cache.dim);
     if (op.sinks.data) total_weight += std::exp(scalar(op.sinks, number) - top);
     const float gain = inverse(total_weight);
-    float* head = token_output + number * op.head_dim;
-    for (i64 d = 0; d < op.head_dim; d += kLanes) store(floats(head), d, op.head_dim, load(sums + d) * gain);
+    const Array out = floats(head(token, number));
+    for (i64 d = 0; d < op.head_dim; d += kLanes) store(out, d, op.head_dim, load(sums + d) * gain);
   }
 
  private:

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "grids.h"
+#include "rotation.h"
 #include "rows.h"
 
 namespace lb {
@@ -101,24 +102,11 @@ LB_INLINE void with_rows(CacheFormat format, Body body) {
   }
 }
 
-struct HadamardSigns {
-  float at[kLanes][kLanes];
-  constexpr HadamardSigns() : at() {
-    for (int i = 0; i < kLanes; ++i)
-      for (int j = 0; j < kLanes; ++j) at[i][j] = 0x6996 >> (i & j) & 1 ? -1.f : 1.f;  // The parity of i & j.
-  }
-};
-
 // Rotates runs of the largest power of two that divides `dim`. The rotation is its own inverse.
 inline void hadamard(float* head, i64 dim) {
-  static constexpr HadamardSigns kSigns;
   const i64 run = dim & -dim;
   const float gain = 1 / std::sqrt(float(run));
-  for (i64 d = 0; d < dim; d += kLanes) {
-    F sum = zeros();
-    for (int i = 0; i < kLanes; ++i) sum = fma(splat(head[d + i]), load(kSigns.at[i]), sum);
-    store(head + d, sum * gain);
-  }
+  for (i64 d = 0; d < dim; d += kLanes) store(head + d, rotate_lanes(load(head + d)) * gain);
   for (i64 step = kLanes; step < run; step *= 2) {
     for (i64 d = 0; d < dim; d += kLanes) {
       if (d & step) continue;
@@ -135,6 +123,12 @@ struct RowRing {
   i64 stride, wrap, capacity;
 
   LB_INLINE u8* at(i64 key) const { return first + (key < wrap ? key : key - capacity) * stride; }
+  // Sixteen rows, of which those from `count` on repeat the last.
+  LB_INLINE void list(i64 count, const u8** rows) const {
+    if (count == kLanes && wrap >= kLanes)
+      return unroll<kLanes>([&](auto i) LB_LAMBDA { rows[i] = first + i * stride; });
+    for (i64 i = 0; i < kLanes; ++i) rows[i] = at(lesser(i, count - 1));
+  }
   LB_INLINE RowRing from(i64 key) const {
     return {at(key), stride, key < wrap ? wrap - key : capacity, capacity};
   }
@@ -164,20 +158,26 @@ struct CacheView : KVState {
     return load_f16_pairs(row + value_bytes + 2 * (d - dim), int(outlier_count - (d - dim)) / 2);
   }
 
-  // Brings a query or a key into the basis of the stored keys: `query_dim` numbers.
-  void prepare(float* out, const float* head, i64 kv_head) const {
-    read_row(out, floats(head), head_dim);
+  // Brings a query or a key, in a scratch row, into the basis of the stored keys: `query_dim` numbers.
+  void prepare(float* out, i64 kv_head) const {
     for (i64 d = dim; d < query_dim; d += kLanes) store(out + d, zeros());
     for (i64 i = 0; i < outlier_count; ++i)
       std::swap(out[dim + i], out[outliers[kv_head * outlier_count + i]]);
     if (rotated()) hadamard(out, dim);
   }
 
+  // Fetches the rows that `write` will fill.
+  LB_INLINE void fetch(i64 head, i64 key) const {
+    const u8 *key_row = key_rows(head).at(key), *value_row = value_rows(head).at(key);
+    for (i64 at = 0; at < key_bytes; at += 64) prefetch(key_row, at), prefetch(value_row, at);
+  }
+
   void write(i64 head, i64 key, const float* new_key, const float* new_value) const {
     float row[kMaxHeadDim + kMaxOutliers];
     u8* key_row = key_rows(head).at(key);
     with_rows(format, [&](auto rows) {
-      prepare(row, new_key, head);
+      read_row(row, floats(new_key), head_dim);
+      prepare(row, head);
       rows.write(key_row, row, dim);
       for (i64 i = 0; i < outlier_count; i += kLanes)
         store({key_row + value_bytes, kF16}, i, outlier_count, clamp(load(row + dim + i), -kMaxF16, kMaxF16));

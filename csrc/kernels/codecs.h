@@ -218,6 +218,12 @@ struct Expanded : IntegerCodec {
   }
 };
 
+// Whether a block is eight groups of plain bytes, with one scale for each row.
+template <class Codec>
+constexpr bool kHoldsBytes = std::is_same_v<Codec, W8A8>;
+template <int kMost, bool kMinimum, bool kNarrow>
+constexpr bool kHoldsBytes<Expanded<kMost, kMinimum, 1, kNarrow>> = true;
+
 // E5M2 is the upper byte of an fp16. E4M3 shifted down one bit is an fp16 of 1/256 its value, and is read as
 // that fp16.
 template <int kExponentBits>

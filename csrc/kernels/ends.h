@@ -54,7 +54,7 @@ class Head {
         hidden_(hidden),
         chunk_(chunk_size(step.logit_count)),
         readers_(stack.head, step.logit_count > 0),
-        multiplier_(arena, chunk_, stack.width),
+        multiplier_(arena, stack.width),
         row_(arena.take_own<float>(round_up(stack.width, kLanes))) {
     readers_.allocate(arena, chunk_);
   }
@@ -80,12 +80,15 @@ class Head {
       if (cap) logits = rounded(rounded(tanh(rounded(logits / splat(cap)))) * cap);
       store(floats(step_.logits + (first + t) * vocabulary), column, end, logits);
     };
-    multiplier_.project(team, readers_, lesser(chunk_, step_.logit_count - first), put_normed, store_logits,
-                        {{floats(step_.logits + first * vocabulary)}, vocabulary});
-    if (!step_.best) return;
-    team.each(lesser(chunk_, step_.logit_count - first), [&](i64 t) {
+    auto fetch = [&](i64 t, i64 column)
+                     LB_LAMBDA { fetch_strip(floats(step_.logits), (first + t) * vocabulary + column); };
+    auto find_best = [&](i64 t) {
       step_.best[first + t] = first_largest(step_.logits + (first + t) * vocabulary, vocabulary);
-    });
+    };
+    const i64 count = lesser(chunk_, step_.logit_count - first);
+    multiplier_.project(team, readers_, count, put_normed, store_logits, fetch,
+                        Finishing{step_.best && count == 1, [&] { find_best(0); }});
+    if (step_.best && count > 1) team.each(count, find_best);
   }
 
  private:

@@ -11,34 +11,69 @@ struct Expansion {
   const Mlp& op;
   const Readers &up, &down;  // An own gate is the second reader of `up`.
   const Multiplier& multiplier;
-  i64 tokens;
   float* unrounded =
       nullptr;              // If given, it takes the results as [tokens][whole strips], and `down` does not.
   Array layer_inputs = {};  // The first token's.
   i64 layer_input_stride = 0;
 
-  // One token reads the strips as equal streams, if they are whole panels of packed matrices.
-  static i64 strips_per_stream(const Mlp& op, i64 tokens) {
+  static constexpr int kSlots = 3;  // The strips that it needs of its multiplier.
+
+  // One token reads whole panels of packed matrices as streams. `copies` MLPs of this size share the stage.
+  static StreamTasks stream_tasks(const Mlp& op, i64 threads, i64 copies = 1) {
+    const i64 strips = op.down.cols / kStrip;
     const bool is_dense = op.up.format == kDense || (op.gate_kind == kOwnGate && op.gate.format == kDense);
-    return tokens > 1 || is_dense || (op.gate_kind == kPackedGate && op.down.cols % kLanes)
-               ? 0
-               : op.down.cols / kStrip / kStreams;
+    const bool is_unaligned = op.gate_kind == kPackedGate && op.down.cols % kLanes;
+    return {is_dense || is_unaligned ? 0 : strips, StreamTasks::suit(copies * strips, threads)};
   }
 
-  static i64 tasks(const Mlp& op, i64 tokens) {
-    return strips_in(op.down.cols) - (kStreams - 1) * strips_per_stream(op, tokens);
+  static i64 one_token_tasks(const Mlp& op, StreamTasks streams) {
+    return streams.count() + strips_in(op.down.cols) - streams.units;
   }
 
-  void run(i64 task) const {
-    const i64 part = strips_per_stream(op, tokens);
-    task < part ? expand_streams(task, part) : expand(task + (kStreams - 1) * part);
+  void run_one_token(StreamTasks streams, i64 task) const {
+    task < streams.count() ? expand_streams(streams.first_unit(task), streams.step(task))
+                           : run(streams.first_unit(task), {0, 1});
+  }
+
+  // A thread's last strip fetches what is `upcoming`.
+  void run(i64 strip, TokenRange tokens, Upcoming* upcoming = nullptr) const {
+    const i64 first = strip * kStrip, width = op.down.cols;
+    const Gate gate = op.gate_kind;
+    const int first_reader = gate == kOwnGate;
+    // The second half of a packed gate and up projection may start inside a panel.
+    const i64 skip = gate == kPackedGate ? width % kLanes : 0;
+    const i64 first_row = gate == kInterleavedGate ? 2 * first : first,
+              second_row = gate == kInterleavedGate ? first_row + (first_row + kStrip < op.up.rows) * kStrip
+                           : gate == kPackedGate    ? width + first - skip
+                                                    : first;
+    const bool has_rest = skip && second_row + kStrip < op.up.rows;
+    Strip strips[kSlots] = {multiplier.strip(up, first_reader, first_row, tokens.count)};
+    if (gate != kNoGate) strips[1] = multiplier.strip(up, 0, second_row, tokens.count, 1);
+    if (has_rest) strips[2] = multiplier.strip(up, 0, second_row + kStrip, tokens.count, 2);
+    for (int i = 0; gate == kInterleavedGate && i < 2; ++i)
+      strips[i].precede(op.up, first_row + (2 + i) * kStrip);
+    for (int i = 0; upcoming && i <= (gate != kNoGate); ++i) strips[i].precede(*upcoming);
+    up.each_batch(tokens, [&](TokenRange batch) LB_LAMBDA {
+      alignas(64) Multiplier::Sums activated, factor, rest;
+      if (!unrounded) down.input(0).fetch(batch.first, batch.count, strip);
+      up.multiply(first_reader, strips[0], batch, activated);
+      if (gate != kNoGate) up.multiply(0, strips[1], batch, factor);
+      if (has_rest) up.multiply(0, strips[2], batch, rest);
+      for (i64 at = 0; (skip || gate == kInterleavedGate) && at < batch.count * kStrip; at += kStrip) {
+        if (!skip) deinterleave(activated + at, factor + at);
+        if (skip) std::memmove(factor + at, factor + at + skip, (kStrip - skip) * sizeof(float));
+        if (has_rest) std::memcpy(factor + at + kStrip - skip, rest + at, skip * sizeof(float));
+      }
+      finish({batch.count, batch.first, strip, 1, 0}, activated, gate == kNoGate ? nullptr : factor);
+    });
   }
 
  private:
-  // Does for one token what `expand` does, on one strip of each stream.
-  void expand_streams(i64 strip, i64 part) const {
-    float outputs[2][kStreams][kStrip];
+  // Does for one token what `run` does, on one strip of each stream.
+  void expand_streams(i64 strip, i64 step) const {
+    alignas(64) float outputs[2][kStreams * kStrip];
     const bool interleaved = op.gate_kind == kInterleavedGate;
+    const int count = step ? kStreams : 1;
     for (int matrix = 0; matrix < (op.gate_kind == kNoGate ? 1 : 2); ++matrix) {
       const i64 first_panel = interleaved                   ? 4 * strip + 2 * matrix
                               : op.gate_kind == kPackedGate ? 2 * strip + matrix * op.down.cols / kLanes
@@ -46,32 +81,16 @@ struct Expansion {
       for (int half = 0; half < 2; ++half) {
         float sums[kStreams * kLanes];
         up.one_token(op.gate_kind == kOwnGate ? matrix : 0,
-                     {first_panel + half, (interleaved ? 4 : 2) * part}, sums);
-        for (int s = 0; s < kStreams; ++s) store(outputs[matrix][s] + half * kLanes, load(sums + s * kLanes));
+                     {first_panel + half, (interleaved ? 4 : 2) * step}, sums);
+        for (int s = 0; s < count; ++s)
+          store(outputs[matrix] + s * kStrip + half * kLanes, load(sums + s * kLanes));
       }
     }
+    for (int s = 0; interleaved && s < count; ++s)
+      deinterleave(outputs[0] + s * kStrip, outputs[1] + s * kStrip);
     const int activated = op.gate_kind == kOwnGate;
-    for (int s = 0; s < kStreams; ++s) {
-      if (interleaved) deinterleave(outputs[0][s], outputs[1][s]);
-      finish(strip + s * part, outputs[activated][s],
-             op.gate_kind == kNoGate ? nullptr : outputs[!activated][s]);
-    }
-  }
-
-  void expand(i64 strip) const {
-    const i64 first = strip * kStrip;
-    if (op.gate_kind == kInterleavedGate) {
-      float* low = multiplier.strip(up, 0, 2 * first, tokens);
-      float* high =
-          multiplier.strip(up, 0, 2 * first + (2 * first + kStrip < op.up.rows) * kStrip, tokens, 1);
-      for (i64 at = 0; at < tokens * kStrip; at += kStrip) deinterleave(low + at, high + at);
-      return finish(strip, low, high);
-    }
-    const float* activated = multiplier.strip(up, op.gate_kind == kOwnGate, first, tokens);
-    const float* factor = op.gate_kind == kOwnGate      ? multiplier.strip(up, 0, first, tokens, 1)
-                          : op.gate_kind == kPackedGate ? unaligned_strip(op.down.cols + first)
-                                                        : nullptr;
-    finish(strip, activated, factor);
+    finish({count, 0, strip, 0, step}, outputs[activated],
+           op.gate_kind == kNoGate ? nullptr : outputs[!activated]);
   }
 
   // Of two strips in a row, the first gets the even numbers and the second the odd ones.
@@ -83,48 +102,33 @@ struct Expansion {
     store(high + kLanes, odds(c, d));
   }
 
-  // Activates a strip, multiplies it by `factor` if there is a gate, and rounds it.
-  void finish(i64 strip, const float* activated, const float* factor) const {
-    const i64 first = strip * kStrip, width = op.down.cols;
-    const Activation activation = op.activation;
-    const float limit = float(op.limit), sharpness = float(op.sharpness);
-    for (i64 t = 0; t < tokens; ++t) {
-      auto half = [&](i64 at) LB_LAMBDA {
-        F value = load(activated + t * kStrip + at);
-        if (limit) {
-          value = min(splat(limit), value);
-          value = value * sigmoid(value * sharpness) *
-                  (clamp(load(factor + t * kStrip + at), -limit, limit) + 1.f);
-        } else {
-          value = activate(activation, value);
-          if (factor) value = value * load(factor + t * kStrip + at);
-        }
-        if (layer_inputs.data)
-          value = value * load(advance(layer_inputs, t * layer_input_stride), first + at, width);
-        return first + kStrip <= width ? value : first_lanes(value, width - first - at, zeros());
-      };
-      const F low = half(0), high = half(kLanes);
-      if (unrounded) {
-        float* at = unrounded + (t * strips_in(width) + strip) * kStrip;
-        store(at, low);
-        store(at + kLanes, high);
-      } else {
-        down.put_block(t, strip, low, high);
+  // Activates [count][32] numbers in place, multiplies them by `factor` if there is a gate, and rounds them.
+  LB_NOINLINE void finish(const BlockRun& run, float* values, const float* factor) const {
+    const i64 width = op.down.cols, count = run.count * kStrip;
+    if (const float limit = float(op.limit), sharpness = float(op.sharpness); limit) {
+      for (i64 at = 0; at < count; at += kLanes) {
+        const F value = min(splat(limit), load(values + at));
+        store(values + at,
+              value * sigmoid(value * sharpness) * (clamp(load(factor + at), -limit, limit) + 1.f));
+      }
+    } else {
+      const Activation activation = op.activation;
+      for (i64 at = 0; at < count; at += kLanes) {
+        const F value = activate(activation, load(values + at));
+        store(values + at, factor ? value * load(factor + at) : value);
       }
     }
-  }
-
-  // The second half of a packed gate and up projection may start inside a panel.
-  const float* unaligned_strip(i64 first) const {
-    const i64 skip = first % kLanes, next = first - skip + kStrip;
-    float* sums = multiplier.strip(up, 0, first - skip, tokens, 1);
-    if (!skip) return sums;
-    const float* rest = next < op.up.rows ? multiplier.strip(up, 0, next, tokens, 2) : sums;
-    for (i64 at = 0; at < tokens * kStrip; at += kStrip) {
-      std::memmove(sums + at, sums + at + skip, (kStrip - skip) * sizeof(float));
-      std::memcpy(sums + at + kStrip - skip, rest + at, skip * sizeof(float));
+    const bool is_partial = (run.block + 1) * kStrip > width;
+    for (i64 at = 0; (layer_inputs.data || is_partial || unrounded) && at < count; at += kLanes) {
+      const i64 token = run.token + at / kStrip * run.token_step,
+                column = (run.block + at / kStrip * run.block_step) * kStrip + at % kStrip;
+      F value = load(values + at);
+      if (layer_inputs.data)
+        value = value * load(advance(layer_inputs, token * layer_input_stride), column, width);
+      store(unrounded ? unrounded + token * strips_in(width) * kStrip + column : values + at,
+            first_lanes(value, width - column, zeros()));
     }
-    return sums;
+    if (!unrounded) down.put_blocks(values, run);
   }
 };
 

@@ -24,17 +24,18 @@ class ExpertsSublayer {
         router_(&op.router, 1),
         up_(&op.first.up, 1),
         down_(&op.first.down, 1),
+        rounded_(op.first.up),
         schedule_(op, chunk_, arena) {
     const bool is_one = frame.tokens == 1;
     frame_.allocate(arena);
     router_.allocate(arena, frame.chunk);
-    up_.allocate(arena, is_one ? 1 : schedule_.most_room(chunk_));
+    up_.allocate(arena, is_one ? 1 : schedule_.most_room(chunk_), /*shared=*/!is_one);
     down_.allocate(arena, is_one ? op.top_k : schedule_.most_room(chunk_), /*shared=*/true);
-    multiplier_ = Multiplier(arena, lesser(chunk_, kMostChunkTokens), greater(width_, op.first.down.cols));
+    multiplier_ = Multiplier(arena, greater(width_, op.first.down.cols), Expansion::kSlots);
     logits_ = arena.take<float>(frame.chunk * logit_stride_);
     scores_ = arena.take_own<float>(2 * logit_stride_);
     choices_ = is_one ? arena.take_own<Choice>(op.top_k) : arena.take<Choice>(chunk_ * op.top_k);
-    normed_ = arena.take<float>(is_one ? 0 : chunk_ * stride_);
+    rounded_.allocate_rows(arena, is_one ? 0 : chunk_);
     sums_ = arena.take<float>((is_one ? op.top_k : chunk_) * stride_);
   }
 
@@ -50,7 +51,7 @@ class ExpertsSublayer {
     if (wave < 0) {
       route(team, first, count);
     } else if (wave < schedule_.waves(count)) {
-      run_wave(team, wave);
+      run_wave(team, wave, count);
     } else if (wave == schedule_.waves(chunk_)) {
       team.each(count, [&](i64 t) { frame_.add_row(first + t, sums_ + t * stride_); });
     }
@@ -89,13 +90,13 @@ class ExpertsSublayer {
     for (i64 at = 0; at < count; at += frame_.chunk) {
       const i64 here = lesser(frame_.chunk, count - at);
       score(team, first + at, here);
-      team.each(here, [&](i64 t) {
+      auto choose = [&](i64 t) {
         choose_experts(op_, logits_ + t * logit_stride_, scores_, choices_ + (at + t) * op_.top_k);
-        read_row(normed_ + (at + t) * stride_, frame_.normed(first + at + t), width_);
+        rounded_.put(at + t, frame_.normed(first + at + t));
         std::fill_n(sums_ + (at + t) * stride_, stride_, 0.f);
-      });
+      };
+      team.each(here, choose, Finishing{at + here == count, [&] { schedule_.make(choices_, count); }});
     }
-    team.each(1, [&](i64) { schedule_.make(choices_, count); });
   }
 
   // Calls body(group, item) for items 0 to items(group) - 1 of each of a wave's groups.
@@ -113,45 +114,56 @@ class ExpertsSublayer {
     });
   }
 
-  void run_wave(Team& team, i64 wave) const {
+  void run_wave(Team& team, i64 wave, i64 tokens) const {
     each_item(
         team, wave, [](const Group& group) { return group.visits; },
         [&](const Group& group, i64 t) {
-          up_.input(0)
-              .part(op_.first.up, group.room, group.visits)
-              .put(t, floats(normed_ + schedule_.visits(group)[t].token * stride_));
+          const Visit* visit = schedule_.visits(group) + t;
+          if (t + 1 < group.visits) rounded_.fetch_row(visit[1].token);
+          up_.input(0).part(op_.first.up, group.room, group.visits).copy(t, rounded_, visit->token);
         });
     each_item(
-        team, wave, [&](const Group& group) { return Expansion::tasks(op_.first, group.visits); },
-        [&](const Group& group, i64 task) {
+        team, wave, [&](const Group&) { return strips_in(op_.first.down.cols); },
+        [&](const Group& group, i64 strip) {
           const Mlp own = expert(group.expert);
           const Readers up = up_.part(own.up, group.room, group.visits),
                         down = down_.part(own.down, group.room, group.visits);
-          Expansion{own, up, down, multiplier_, group.visits}.run(task);
+          Expansion{own, up, down, multiplier_}.run(strip, {0, group.visits});
         });
-    // A task owns some columns of the sums, and takes them through one expert after another.
-    const i64 strips = strips_in(width_), tasks = lesser(strips, 4 * team.shares());
-    team.each(tasks, [&](i64 task) {
-      const Group* groups = schedule_.groups(wave);
-      for (const Group* group = groups; group < groups + schedule_.group_count(wave); ++group)
-        add_outputs(*group, task * strips / tasks, (task + 1) * strips / tasks);
+    // A task owns some columns of some tokens' sums, and takes them through one expert after another.
+    const i64 strips = strips_in(width_), columns = lesser(strips, 4 * team.shares());
+    const StripTasks tasks(columns, tokens, 1, team.shares());
+    team.each(tasks.count(), [&](i64 task) {
+      const Group *groups = schedule_.groups(wave), *end = groups + schedule_.group_count(wave);
+      const i64 part = tasks.strip(task);
+      for (const Group* group = groups; group < end; ++group)
+        add_outputs(*group, group + 1 < end ? group + 1 : nullptr, tasks.tokens(task),
+                    part * strips / columns, (part + 1) * strips / columns);
     });
   }
 
-  void add_outputs(const Group& group, i64 first_strip, i64 end_strip) const {
+  void add_outputs(const Group& group, const Group* next, TokenRange tokens, i64 first_strip,
+                   i64 end_strip) const {
+    const Visit* const visits = schedule_.visits(group);
+    auto find = [&](i64 token) {
+      return std::partition_point(visits, visits + group.visits,
+                                  [&](Visit each) { return each.token < token; }) -
+             visits;
+    };
+    const i64 first = find(tokens.first), count = find(tokens.first + tokens.count) - first, stride = stride_;
     const Mlp own = expert(group.expert);
     const Readers down = down_.part(own.down, group.room, group.visits);
-    const Visit* visits = schedule_.visits(group);
-    for (i64 column = first_strip * kStrip; column < end_strip * kStrip; column += kStrip) {
-      for (i64 t = 0; t < group.visits; ++t)
-        for (int half = 0; half < kStrip; half += kLanes)
-          prefetch_far(sums_ + visits[t].token * stride_, (column + half) * i64(sizeof(float)));
-      const float* outputs = multiplier_.strip(down, 0, column, group.visits);
-      for (i64 t = 0; t < group.visits; ++t) {
-        float* sums = sums_ + visits[t].token * stride_ + column;
-        for (int half = 0; half < kStrip; half += kLanes, outputs += kLanes)
-          store(sums + half, fma(load(outputs), splat(visits[t].weight), load(sums + half)));
-      }
+    float* const sums = sums_;
+    auto add = [=](i64 t, i64 column, F outputs) LB_LAMBDA {
+      float* at = sums + visits[t].token * stride + column;
+      store(at, fma(outputs, splat(visits[t].weight), load(at)));
+    };
+    auto fetch = [=](i64 t, i64 column)
+                     LB_LAMBDA { fetch_strip(floats(sums), visits[t].token * stride + column); };
+    for (i64 number = first_strip; count && number < end_strip; ++number) {
+      Strip strip = multiplier_.strip(down, 0, number * kStrip, count);
+      if (next && number + 1 == end_strip) strip.precede(expert(next->expert).down, first_strip * kStrip);
+      Multiplier::multiply(down, 0, strip, {first, count}, add, fetch);
     }
   }
 
@@ -163,38 +175,43 @@ class ExpertsSublayer {
       if (!std::exchange(has_chosen, true)) choose_experts(op_, logits_, scores_, choices_);
       return choices_[k];
     };
-    const i64 up_tasks = Expansion::tasks(op_.first, 1), down_tasks = Multiplier::tasks_of(op_.first.down, 1);
+    const StreamTasks streams = Expansion::stream_tasks(op_.first, team.shares(), op_.top_k);
+    const bool down_has_streams = StreamTasks::suit(op_.top_k * panels_in(width_), team.shares());
+    const i64 up_tasks = Expansion::one_token_tasks(op_.first, streams),
+              down_tasks = Multiplier::one_token_tasks(op_.first.down, down_has_streams);
     auto put_normed = [&](i64) { up_.put(0, frame_.normed(0)); };
     for_each_task(team, up_, 1, put_normed, op_.top_k * up_tasks, [&](i64 task) {
       const Mlp own = expert(chosen(task / up_tasks).expert);
       const Readers up = up_.part(own.up, 0, 1), down = down_.part(own.down, task / up_tasks, 1);
-      Expansion{own, up, down, multiplier_, 1}.run(task % up_tasks);
+      Expansion{own, up, down, multiplier_}.run_one_token(streams, task % up_tasks);
     });
     team.upcoming = frame_.next_reads;
-    team.each(op_.top_k * down_tasks, [&](i64 task) {
+    auto project = [&](i64 task) {
       const i64 k = task / down_tasks;
       const Mlp own = expert(chosen(k).expert);
       auto keep = [&](i64, i64 row, F sums) LB_LAMBDA { store(sums_ + k * stride_ + row, sums); };
-      multiplier_.multiply(down_.part(own.down, k, 1), 0, task % down_tasks, 1, keep, {});
-    });
-    team.each(1, [&](i64) {
+      multiplier_.multiply_one(down_.part(own.down, k, 1), 0, down_has_streams, task % down_tasks, keep);
+    };
+    auto add_up = [&] {
       for (i64 k = 0; k < op_.top_k; ++k) {
         const F weight = splat(chosen(k).weight);
         for (i64 i = 0; i < width_; i += kLanes)
           store(sums_ + i, fma(load(sums_ + k * stride_ + i), weight, k ? load(sums_ + i) : zeros()));
       }
       frame_.add_row(0, sums_);
-    });
+    };
+    team.each(op_.top_k * down_tasks, project, Finishing{true, add_up});
   }
 
   const Experts& op_;
   SublayerFrame frame_;
   i64 chunk_, width_, stride_, logit_stride_;
   Readers router_, up_, down_;
+  Input rounded_;  // Each token is rounded once, and copied for each of its experts.
   Schedule schedule_;
   Multiplier multiplier_;
   Choice* choices_;
-  float *logits_, *scores_, *normed_, *sums_;
+  float *logits_, *scores_, *sums_;
 };
 
 }  // namespace

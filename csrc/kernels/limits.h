@@ -41,7 +41,7 @@ inline double multiply_rate(int threads) {
   Team::run(threads, [&](Team& team) {
     team.each(threads, [&](i64 part) {
       Dot<15> dots[kChains];
-      I x[kChains], codes = splat_int(int(part));
+      I x[kChains], codes = truncate(lane_indices() + float(part));  // Equal halves would be multiplied once.
       unroll<kChains>([&](auto c) LB_LAMBDA {
         dots[c].start(c);
         x[c] = splat_int(threads + c);

@@ -12,134 +12,192 @@ constexpr i64 chunk_size(i64 tokens, i64 most = kMostChunkTokens) {
   return tokens <= most ? tokens : round_up(ceil_div(tokens, ceil_div(tokens, most)), kTileTokens);
 }
 
-constexpr i64 strips_in(i64 rows) { return ceil_div(rows, kStrip); }
-
-// Stands for the `fill` of a projection whose inputs are in place already.
-struct Filled {
-  void operator()(i64) const {}
-};
-
 // Calls fill(token) to put each token into `readers`, and then runs tasks that multiply them. Private inputs
 // are filled inside a task: a thread that gets no task may be late, and find their source overwritten.
-template <class Fill, class Task>
-void for_each_task(Team& team, const Readers& readers, i64 tokens, Fill fill, i64 tasks, Task task) {
+template <class Fill, class Task, class Finish = Nothing>
+void for_each_task(Team& team, const Readers& readers, i64 tokens, Fill fill, i64 tasks, Task task,
+                   Finishing<Finish> finish = {}) {
   bool is_filled = !readers.is_private();
-  if (is_filled && !std::is_same_v<Fill, Filled>) team.each(tokens, fill);
+  if (is_filled && !std::is_same_v<Fill, Nothing>) team.each(tokens, fill);
+  auto fill_own = [&] {
+    for (i64 token = std::exchange(is_filled, true) ? tokens : 0; token < tokens; ++token) fill(token);
+  };
   team.each(readers.adapter_tasks(), [&](i64 index) {
-    if (!std::exchange(is_filled, true)) fill(0);
+    fill_own();
     readers.run_adapter_task(index, tokens);
   });
-  team.each(tasks, [&](i64 index) {
-    if (!std::exchange(is_filled, true)) fill(0);
-    task(index);
-  });
+  team.each(
+      tasks,
+      [&](i64 index) {
+        fill_own();
+        task(index);
+      },
+      finish);
 }
 
-// What this thread will read first when one token is projected by these linears.
-inline Upcoming first_reads(const Team& team, const Linear* linears, i64 count) {
-  const Upcoming adapter =
-      first_adapter_reads(team, count, [&](i64 i) -> const Linear& { return linears[i]; });
+template <class Linears>
+bool streams_suit(i64 count, Linears linears, i64 threads) {
+  i64 panels = 0;
+  for (int i = 0; i < count; ++i) panels += panels_in(linears(i).rows);
+  return StreamTasks::suit(panels, threads);
+}
+
+// The strip from that row on.
+inline Upcoming strip_reads(const Linear& linear, i64 first_row) {
+  constexpr i64 kMostBytes = 144 << 10;
+  Upcoming strip;
+  with_codec(linear.format, [&](auto codec) {
+    const i64 bytes =
+        lesser(2, panels_in(linear.rows - first_row)) * panel_bytes<decltype(codec)>(linear.cols);
+    strip = {panel_of<decltype(codec)>(linear, first_row / kLanes), 1, 0, lesser(kMostBytes, bytes)};
+  });
+  return strip;
+}
+
+// So few tokens do not hide the time that their weights take to arrive.
+constexpr bool waits_for_weights(i64 tokens) { return tokens < kExpandFrom; }
+
+// What this thread will read first when these linears project that many tokens.
+inline Upcoming first_reads(const Team& team, const Linear* linears, i64 count, i64 tokens) {
+  if (!waits_for_weights(tokens)) return {};
+  auto linear = [&](i64 i) -> const Linear& { return linears[i]; };
+  const Upcoming adapter = first_adapter_reads(team, count, linear);
   if (adapter.streams) return adapter;
+  const bool has_streams = streams_suit(count, linear, team.shares());
+  auto tasks_of = [&](i64 i) {
+    return tokens > 1 ? StreamTasks(strips_in(linears[i].rows), false)
+                      : StreamTasks(panels_in(linears[i].rows), has_streams);
+  };
   i64 tasks = 0;
-  for (i64 i = 0; i < count; ++i) tasks += one_token_tasks(linears[i].rows);
-  i64 task = team.first_task(tasks);
-  for (const Linear* linear = linears; linear < linears + count; task -= one_token_tasks(linear++->rows))
-    if (task < one_token_tasks(linear->rows)) return PanelStreams::of_task(*linear, task).upcoming(*linear);
+  for (i64 i = 0; i < count; ++i) tasks += tasks_of(i).count();
+  for (i64 i = 0, task = team.first_task(tasks); i < count; task -= tasks_of(i++).count())
+    if (task < tasks_of(i).count())
+      return tokens > 1 ? strip_reads(linears[i], task * kStrip)
+                        : PanelStreams::of_task(tasks_of(i), task).upcoming(linears[i]);
   return {};
+}
+
+// Fetches a strip's worth of a row. No hardware prefetcher follows a strip from one token's row to the next.
+LB_INLINE void fetch_strip(Array rows, i64 at) {
+  for (int half = 0; half < kStrip; half += kLanes)
+    prefetch_far(rows.data, (at + half) * size_of(rows.dtype));
 }
 
 // One thread's part in the matmuls.
 class Multiplier {
  public:
-  static constexpr int kSlots = 3;
+  using Sums = float[kBatchTokens * kStrip];
 
   Multiplier() = default;
-  Multiplier(Arena& arena, i64 tokens, i64 widest_input)
-      : slot_size_(tokens * kStrip),
-        sums_(arena.take_own<float>(kSlots * slot_size_)),
-        expanded_(arena.take_own<u8>(expanded_bytes(widest_input))) {}
+  // `slots` is how many strips are in use at once.
+  Multiplier(Arena& arena, i64 widest_input, int slots = 1)
+      : slot_bytes_(round_up(Strip::scratch_bytes(widest_input), kScratchAlignment)),
+        scratch_(arena.take_own<u8>(slots * slot_bytes_)) {}
 
-  // [tokens][32] outputs of one reader, which last until the slot is used again.
-  float* strip(const Readers& readers, int index, i64 first_row, i64 tokens, int slot = 0,
-               const Destinations& destinations = {}) const {
-    float* sums = sums_ + slot * slot_size_;
-    readers.strip(index, first_row, tokens, sums, expanded_, destinations);
-    return sums;
+  // A strip of one reader, which lasts until the slot is used again.
+  Strip strip(const Readers& readers, int index, i64 first_row, i64 tokens, int slot = 0) const {
+    return readers.strip(index, first_row, tokens, scratch_ + slot * slot_bytes_);
   }
 
-  static i64 tasks_of(const Linear& linear, i64 tokens) {
-    return is_streamed(linear, tokens) ? one_token_tasks(linear.rows) : strips_in(linear.rows);
-  }
-
-  // One task of one reader. The outputs go sixteen at a time to emit(token, row, sums).
-  template <class Emit>
-  LB_INLINE void multiply(const Readers& readers, int index, i64 task, i64 tokens, Emit emit,
-                          const Destinations& destinations) const {
-    if (is_streamed(readers.linear(index), tokens)) {
-      const PanelStreams panels = PanelStreams::of_task(readers.linear(index), task);
-      float sums[kStreams * kLanes];
-      readers.one_token(index, panels, sums);
-      for (int s = 0; s < panels.count(); ++s) emit(0, panels.first_row(s), load(sums + s * kLanes));
-      return;
-    }
-    const float* sums =
-        strip(readers, index, task * kStrip, tokens, 0, destinations.from_column(task * kStrip));
-    for (i64 token = 0; token < tokens; ++token)
-      for (int half = 0; half < kStrip; half += kLanes, sums += kLanes)
-        emit(token, task * kStrip + half, load(sums));
-  }
-
-  // Calls fill(token) to put each token into `readers`, and multiplies. The outputs go sixteen at a time to
-  // emit(token, column, end, sums), where those from column `end` on have no meaning.
-  template <class Fill, class Emit>
-  void project(Team& team, const Readers& readers, i64 tokens, Fill fill, Emit emit,
-               const Destinations& destinations) const {
-    i64 tasks = 0;
-    for (int index = 0; index < readers.count(); ++index) tasks += tasks_of(readers.linear(index), tokens);
-    for_each_task(team, readers, tokens, fill, tasks, [&](i64 task) {
-      int index = 0;
-      i64 column = 0;
-      for (; task >= tasks_of(readers.linear(index), tokens); ++index) {
-        task -= tasks_of(readers.linear(index), tokens);
-        column += readers.linear(index).rows;
-      }
-      const i64 end = column + readers.linear(index).rows;
-      multiply(
-          readers, index, task, tokens,
-          [&](i64 token, i64 row, F sums) LB_LAMBDA { emit(token, column + row, end, sums); },
-          destinations.from_column(column));
+  // The outputs go sixteen at a time to emit(token, row, sums). Shortly before, fetch(token, row) may fetch
+  // the memory that the strip from that row on will need.
+  template <class Emit, class Fetch>
+  static LB_INLINE void multiply(const Readers& readers, int index, Strip& strip, TokenRange tokens,
+                                 Emit emit, Fetch fetch) {
+    const i64 row = strip.first_row();
+    readers.each_batch(tokens, [&](TokenRange batch) LB_LAMBDA {
+      alignas(64) Sums sums;
+      for (i64 t = 0; t < batch.count; ++t) fetch(batch.first + t, row);
+      readers.multiply(index, strip, batch, sums);
+      for (i64 t = 0; t < batch.count; ++t)
+        for (int half = 0; half < kStrip; half += kLanes)
+          emit(batch.first + t, row + half, load(sums + t * kStrip + half));
     });
   }
 
-  // The same, with the outputs stored in rows of `stride` numbers, the readers' outputs side by side.
+  static i64 one_token_tasks(const Linear& linear, bool has_streams) {
+    return linear.format == kDense ? strips_in(linear.rows)
+                                   : StreamTasks(panels_in(linear.rows), has_streams).count();
+  }
+
+  template <class Emit>
+  LB_INLINE void multiply_one(const Readers& readers, int index, bool has_streams, i64 task,
+                              Emit emit) const {
+    const Linear& linear = readers.linear(index);
+    if (linear.format == kDense) {
+      Strip own = strip(readers, index, task * kStrip, 1);
+      return multiply(readers, index, own, {0, 1}, emit, Nothing());
+    }
+    const PanelStreams panels = PanelStreams::of_task({panels_in(linear.rows), has_streams}, task);
+    float sums[kStreams * kLanes];
+    readers.one_token(index, panels, sums);
+    for (int s = 0; s < panels.count(); ++s) emit(0, panels.first_row(s), load(sums + s * kLanes));
+  }
+
+  // Calls fill(token) to put each token into `readers`, multiplies, and finishes. The readers' outputs lie
+  // side by side, and go to emit(token, column, end, sums), where those from column `end` on have no meaning.
+  template <class Fill, class Emit, class Fetch, class Finish = Nothing>
+  void project(Team& team, const Readers& readers, i64 tokens, Fill fill, Emit emit, Fetch fetch,
+               Finishing<Finish> finish = {}) const {
+    auto linear_at = [&](int index) -> const Linear& { return readers.linear(index); };
+    const bool is_one = tokens == 1,
+               has_streams = is_one && streams_suit(readers.count(), linear_at, team.shares());
+    auto units_of = [&](int index) {
+      const Linear& linear = readers.linear(index);
+      return is_one ? one_token_tasks(linear, has_streams) : strips_in(linear.rows);
+    };
+    i64 units = 0;
+    for (int index = 0; index < readers.count(); ++index) units += units_of(index);
+    const StripTasks tasks(units, tokens, is_one ? 1 : readers.batch(), team.shares());
+    auto run = [&](i64 task) {
+      int index = 0;
+      i64 unit = tasks.strip(task), column = 0;
+      for (; unit >= units_of(index); ++index) {
+        unit -= units_of(index);
+        column += readers.linear(index).rows;
+      }
+      const i64 end = column + readers.linear(index).rows;
+      auto emit_row = [=](i64 token, i64 row, F sums) LB_LAMBDA { emit(token, column + row, end, sums); };
+      if (is_one) return multiply_one(readers, index, has_streams, unit, emit_row);
+      Strip own = strip(readers, index, unit * kStrip, tasks.tokens(task).count);
+      if (unit + 1 == units_of(index) && index + 1 < readers.count() &&
+          readers.linear(index + 1).format == readers.linear(index).format)
+        own.precede(readers.linear(index + 1), 0);
+      if (team.is_last_task(task, tasks.count())) own.precede(team.upcoming);
+      multiply(readers, index, own, tasks.tokens(task), emit_row,
+               [=](i64 token, i64 row) LB_LAMBDA { fetch(token, column + row); });
+    };
+    for_each_task(team, readers, tokens, fill, tasks.count(), run, finish);
+  }
+
+  // The same, with the outputs stored in rows of `stride` numbers.
   template <class Fill>
   void project_to(Team& team, const Readers& readers, i64 tokens, Fill fill, Array out, i64 stride) const {
-    auto emit = [&](i64 token, i64 column, i64 end, F sums)
-                    LB_LAMBDA { store(advance(out, token * stride), column, end, sums); };
-    project(team, readers, tokens, fill, emit, {{out}, stride});
+    project(
+        team, readers, tokens, fill,
+        [=](i64 token, i64 column, i64 end, F sums)
+            LB_LAMBDA { store(advance(out, token * stride), column, end, sums); },
+        [=](i64 token, i64 column) LB_LAMBDA { fetch_strip(out, token * stride + column); });
   }
 
  private:
-  static bool is_streamed(const Linear& linear, i64 tokens) { return tokens == 1 && linear.format != kDense; }
-
-  i64 slot_size_ = 0;
-  float* sums_ = nullptr;
-  u8* expanded_ = nullptr;
+  i64 slot_bytes_ = 0;
+  u8* scratch_ = nullptr;
 };
 
-inline Status run_linear(const Linear& linear, Array input, Array output, i64 tokens, int threads) {
+inline Status run_linear(const Linear& linear, Array input, Array output, i64 tokens, Cores cores) {
   const i64 chunk = chunk_size(tokens);
   auto allocate = [&](Arena& arena, Readers& readers) {
     readers.allocate(arena, chunk);
-    return Multiplier(arena, chunk, linear.cols);
+    return Multiplier(arena, linear.cols);
   };
-  Arena measure(0, threads);
+  Arena measure(0, cores);
   Readers measured(&linear, 1);
   allocate(measure, measured);
   const i64 scratch = Scratch::reserve(measure.used());
   if (!scratch) return kOutOfMemory;
-  Team::run(threads, [&](Team& team) {
-    Arena arena(scratch, threads, team.rank());
+  Team::run(cores.threads, [&](Team& team) {
+    Arena arena(scratch, cores, team.rank());
     Readers readers(&linear, 1);
     const Multiplier multiplier = allocate(arena, readers);
     for (i64 first = 0; first < tokens; first += chunk) {

@@ -16,18 +16,26 @@ class MlpSublayer {
     frame_.allocate(arena);
     up_.allocate(arena, frame.chunk);
     down_.allocate(arena, frame.chunk, /*shared=*/true);
-    multiplier_ = Multiplier(arena, frame.chunk, greater(op.up.cols, width_));
+    multiplier_ = Multiplier(arena, greater(op.up.cols, width_), Expansion::kSlots);
     if (!Input::takes_blocks(op.down))
       unrounded_ = arena.take<float>(frame.chunk * strips_in(width_) * kStrip);
     if (op.output_gate) gains_ = arena.take<float>(frame.chunk);
   }
 
-  static Upcoming first_reads(const Team& team, const Mlp& op) {
+  static Upcoming first_reads(const Team& team, const Mlp& op, i64 tokens) {
     const Upcoming adapter = first_adapter_reads(team, 1 + (op.gate_kind == kOwnGate),
                                                  [&](i64 i) -> const Linear& { return i ? op.gate : op.up; });
     if (adapter.streams) return adapter;
-    const i64 part = Expansion::strips_per_stream(op, 1), task = team.first_task(Expansion::tasks(op, 1));
-    return task < part ? PanelStreams{2 * task, 2 * part}.upcoming(op.up) : Upcoming{};
+    if (tokens > 1) {
+      const i64 row = team.first_task(strips_in(op.down.cols)) * kStrip;
+      if (row >= op.down.cols) return {};
+      return strip_reads(op.gate_kind == kOwnGate ? op.gate : op.up,
+                         op.gate_kind == kInterleavedGate ? 2 * row : row);
+    }
+    const StreamTasks streams = Expansion::stream_tasks(op, team.shares());
+    const i64 task = team.first_task(Expansion::one_token_tasks(op, streams));
+    if (task >= streams.count()) return {};
+    return PanelStreams{2 * streams.first_unit(task), 2 * streams.step(task)}.upcoming(op.up);
   }
 
   i64 units() const { return frame_.chunks(); }
@@ -35,23 +43,33 @@ class MlpSublayer {
 
   void run(Team& team, i64 unit) const {
     const i64 first = unit * frame_.chunk, count = lesser(frame_.chunk, frame_.tokens - first);
-    const i64 tasks = Expansion::tasks(op_, count), stride = step_.layer_input_width;
-    Expansion expansion{op_, up_, down_, multiplier_, count, unrounded_, {}, stride};
+    const StreamTasks streams = Expansion::stream_tasks(op_, team.shares());
+    const StripTasks strips(strips_in(width_), count, up_.batch(), team.shares());
+    const i64 tasks = count == 1 ? Expansion::one_token_tasks(op_, streams) : strips.count(),
+              stride = step_.layer_input_width;
+    Expansion expansion{op_, up_, down_, multiplier_, unrounded_, {}, stride};
     if (op_.takes_layer_input)
       expansion.layer_inputs = advance(step_.layer_inputs, first * stride + op_.layer_input_column);
-    if (count == 1) team.upcoming = lb::first_reads(team, &op_.down, 1);
+    team.upcoming = lb::first_reads(team, &op_.down, 1, count);
     auto put_normed = [&](i64 t) { up_.put(t, frame_.normed(first + t)); };
-    for_each_task(team, up_, count, put_normed, tasks + bool(gains_),
-                  [&](i64 task) { task < tasks ? expansion.run(task) : open_output_gate(count); });
+    for_each_task(team, up_, count, put_normed, tasks + bool(gains_), [&](i64 task) {
+      if (task == tasks) return open_output_gate(count);
+      if (count == 1) return expansion.run_one_token(streams, task);
+      expansion.run(strips.strip(task), strips.tokens(task),
+                    team.is_last_task(task, tasks) ? &team.upcoming : nullptr);
+    });
     if (unrounded_)
       team.each(count, [&](i64 t) { down_.put(t, floats(unrounded_ + t * strips_in(width_) * kStrip)); });
-    frame_.project_and_add(team, multiplier_, down_, first, count, Filled(), gains_);
+    frame_.project_and_add(team, multiplier_, down_, first, count, Nothing(), gains_);
   }
 
  private:
   void open_output_gate(i64 tokens) const {
-    const float* logits = multiplier_.strip(up_, up_.count() - 1, 0, tokens);
-    for (i64 t = 0; t < tokens; ++t) gains_[t] = 1 / (1 + std::exp(-logits[t * kStrip]));
+    Strip strip = multiplier_.strip(up_, up_.count() - 1, 0, tokens);
+    auto open = [&](i64 t, i64 row, F logits) LB_LAMBDA {
+      if (row == 0) store(floats(gains_), t, t + 1, sigmoid(logits));
+    };
+    Multiplier::multiply(up_, up_.count() - 1, strip, {0, tokens}, open, Nothing());
   }
 
   const Mlp& op_;

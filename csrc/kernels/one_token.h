@@ -1,15 +1,13 @@
 // One token times a weight matrix. It does so little with each weight that memory sets the pace.
 //
-// A core reads memory fastest as several streams that lie far apart. So the matrix is cut into equal parts,
-// and a task takes one panel from each. The sums are those of `multiply_strip`, bit for bit.
+// The sums are those of a `Strip`, bit for bit.
 #pragma once
 
 #include "matmul.h"
+#include "shares.h"
 
 namespace lb {
 namespace {
-
-constexpr int kStreams = 3;
 
 // Prefetches a fixed distance ahead in each stream, a line at a time: bursts stall the core.
 template <int kBlockBytes>
@@ -17,9 +15,9 @@ struct Streams {
   static constexpr int kDistance = 1024, kLines = ceil_div(kBlockBytes, 64);
   const bool once = prefetch_once_is_fast();
 
-  LB_INLINE void begin(const u8* first, i64 stride) const {
+  LB_INLINE void begin(const u8* first, i64 stride, int count) const {
     for (int at = 0; at < kDistance; at += 64)
-      for (int s = 0; s < kStreams; ++s) fetch(first, s * stride + at);
+      for (int s = 0; s < count; ++s) fetch(first, s * stride + at);
   }
   LB_INLINE void at_block(i64) const {}
   LB_INLINE void at_group(const u8* block, int group) const {
@@ -29,18 +27,14 @@ struct Streams {
   LB_INLINE void fetch(const u8* base, i64 at) const { once ? prefetch_once(base, at) : prefetch(base, at); }
 };
 
-// The panels that the parts leave over are a task each.
-constexpr i64 one_token_tasks(i64 rows) {
-  return ceil_div(rows, kLanes) / kStreams + ceil_div(rows, kLanes) % kStreams;
-}
+constexpr i64 panels_in(i64 rows) { return ceil_div(rows, kLanes); }
 
-// One task's panels: stream s has panel `first + s * step`. A left-over panel is read by every stream.
+// One task's panels: stream s has panel `first + s * step`. Without a step there is one stream.
 struct PanelStreams {
   i64 first, step;
 
-  static PanelStreams of_task(const Linear& linear, i64 task) {
-    const i64 part = ceil_div(linear.rows, kLanes) / kStreams;
-    return task < part ? PanelStreams{task, part} : PanelStreams{task + (kStreams - 1) * part, 0};
+  static PanelStreams of_task(StreamTasks tasks, i64 task) {
+    return {tasks.first_unit(task), tasks.step(task)};
   }
 
   int count() const { return step ? kStreams : 1; }
@@ -67,15 +61,19 @@ LB_NOINLINE void multiply_one_token(const Linear& linear, PanelStreams panels, c
     const i64 blocks = blocks_in(linear.cols), stride = panels.step * panel_bytes<Codec>(linear.cols);
     const u8* weights = panel_of<Codec>(linear, panels.first);
     const Streams<Codec::kBytes> streams;
-    streams.begin(weights, stride);
-    if constexpr (Codec::kInteger) {
-      integer_tile<Codec, 1, kStreams>(weights, stride, blocks, input.blocks(0), input.block_stride(), sums,
+    streams.begin(weights, stride, panels.count());
+    auto multiply = [&](auto count) LB_LAMBDA {
+      constexpr int kCount = decltype(count)::value;
+      if constexpr (Codec::kInteger) {
+        integer_tile<Codec, 1, kCount>(weights, stride, blocks, input.blocks(0), input.block_stride(), sums,
                                        streams);
-    } else {
-      float_tile<Codec, 1, kStreams>(weights, stride, blocks, input.row(0), 0, sums, streams);
-    }
+      } else {
+        float_tile<Codec, 1, kCount>(weights, stride, blocks, input.row(0), 0, sums, streams);
+      }
+    };
+    panels.step ? multiply(Int<kStreams>()) : multiply(Int<1>());
   });
-  for (int s = 0; linear.bias.data && s < kStreams; ++s)
+  for (int s = 0; linear.bias.data && s < panels.count(); ++s)
     store(sums + s * kLanes, load(sums + s * kLanes) + load(linear.bias, panels.first_row(s), linear.rows));
 }
 

@@ -20,10 +20,10 @@ class Readers {
     if (linear.adapter_count) float_slot_ = slot_for(linear.adapters[0].a);
   }
 
-  // Preparing one token is quicker than waiting for another thread to do it. So each thread then has a
+  // Preparing a few tokens is quicker than waiting for another thread to do it. So each thread then has a
   // private copy, unless the caller has enough work to share out.
   void allocate(Arena& arena, i64 tokens, bool shared = false) {
-    is_private_ = tokens == 1 && !shared;
+    is_private_ = tokens <= kMostPrivateTokens && !shared;
     tokens_ = tokens;
     for (int i = 0; i < distinct_; ++i) inputs_[i].allocate(arena, tokens, is_private_);
     for (int i = 0; float_slot_ >= 0 && i < count_; ++i) {
@@ -51,8 +51,25 @@ class Readers {
   }
 
   // Only for linears that `Input::takes_blocks`.
-  LB_INLINE void put_block(i64 token, i64 block, F low, F high) const {
-    for (int i = 0; i < distinct_; ++i) inputs_[i].put_block(token, block, low, high);
+  void put_blocks(const float* values, const BlockRun& run) const {
+    for (int i = 0; i < distinct_; ++i) inputs_[i].put_blocks(values, run);
+  }
+
+  // How many tokens make whole tiles, for the input with the highest.
+  i64 batch() const {
+    i64 tokens = 1;
+    for (int i = 0; i < count_; ++i) tokens = greater(tokens, input(i).batch());
+    return tokens;
+  }
+
+  // Calls body(batch) on one batch of the tokens after another. Only there may strips be multiplied.
+  template <class Body>
+  LB_INLINE void each_batch(TokenRange tokens, Body body) const {
+    const AmxInUse amx(
+        std::any_of(inputs_, inputs_ + distinct_, [](const Input& each) { return each.is_for_amx(); }));
+    const i64 size = batch(), end = tokens.first + tokens.count;
+    for (i64 first = tokens.first; first < end; first += size)
+      body(TokenRange{first, lesser(size, end - first)});
   }
 
   // The adapters' first matmuls are a stage of their own, before any outputs are asked for.
@@ -72,13 +89,17 @@ class Readers {
     }
   }
 
-  // out[token][0..31] = the outputs of one linear from `first_row` on.
-  void strip(int index, i64 first_row, i64 tokens, float* out, u8* expanded,
-             const Destinations& destinations) const {
+  Strip strip(int index, i64 first_row, i64 tokens, u8* scratch) const {
     each_adapter(index, [&](const LowRank& each) LB_LAMBDA { each.fetch(first_row, kStrip); });
-    multiply_strip(linear(index), first_row, input(index), tokens, out, expanded, destinations);
+    return Strip(linear(index), first_row, input(index), tokens, scratch);
+  }
+
+  // out[token][0..31] = the outputs of a strip of that linear.
+  void multiply(int index, Strip& strip, TokenRange batch, float* out) const {
+    strip.multiply(batch.first, batch.count, out);
     each_adapter(index, [&](const LowRank& each) {
-      for (int half = 0; half < kStrip; half += kLanes) each.add(first_row + half, tokens, out + half);
+      for (int half = 0; half < kStrip; half += kLanes)
+        each.from_token(batch.first).add(strip.first_row() + half, batch.count, out + half);
     });
   }
 
@@ -94,7 +115,7 @@ class Readers {
   }
 
  private:
-  static constexpr int kMost = 4;
+  static constexpr int kMost = 4, kMostPrivateTokens = 4;
 
   int slot_for(const Linear& linear) {
     const Input input(linear);

@@ -97,14 +97,14 @@ class RecurrentSublayer {
     frame_.allocate(arena);
     inputs_.allocate(arena, frame.chunk);
     out_.allocate(arena, frame.chunk);
-    multiplier_ = Multiplier(arena, frame.chunk, greater(op.out.rows, op.out.cols));
+    multiplier_ = Multiplier(arena, greater(op.out.rows, op.out.cols));
     projected_ = arena.take<float>(frame.chunk * stride_);
     mixed_ = arena.take<float>(frame.chunk * op.out.cols);
     for (float*& carry : carries_) carry = arena.take<float>(frame.chunks() > 1 ? snapshot_floats(op) : 0);
   }
 
-  static Upcoming first_reads(const Team& team, const typename Mixer::Op& op) {
-    return lb::first_reads(team, Mixer::inputs(op), Mixer::input_count(op));
+  static Upcoming first_reads(const Team& team, const typename Mixer::Op& op, i64 tokens) {
+    return lb::first_reads(team, Mixer::inputs(op), Mixer::input_count(op), tokens);
   }
 
   i64 units() const { return frame_.chunks(); }
@@ -114,7 +114,7 @@ class RecurrentSublayer {
 
   void run(Team& team, i64 unit) const {
     const i64 first = unit * frame_.chunk, count = lesser(frame_.chunk, frame_.tokens - first);
-    if (count == 1) team.upcoming = lb::first_reads(team, &op_.out, 1);
+    team.upcoming = lb::first_reads(team, &op_.out, 1, count);
     multiplier_.project_to(
         team, inputs_, count, [&](i64 t) { inputs_.put(t, input_of(first + t)); }, floats(projected_),
         stride_);

@@ -18,11 +18,11 @@ LB_INLINE F butterflies(F a) {
   return fma(a, load(kSigns), swap_lanes<kDistance>(a));
 }
 
+LB_INLINE F rotate_lanes(F a) { return butterflies<8>(butterflies<4>(butterflies<2>(butterflies<1>(a)))); }
+
 // Rotates one block, which lies in two vectors.
 LB_INLINE void rotate_block(F& low, F& high) {
-  auto within = [](F a)
-                    LB_LAMBDA { return butterflies<8>(butterflies<4>(butterflies<2>(butterflies<1>(a)))); };
-  const F a = within(low), b = within(high);
+  const F a = rotate_lanes(low), b = rotate_lanes(high);
   low = a + b;
   high = a - b;
 }

@@ -64,27 +64,27 @@ struct Group {
 };
 
 // The visits of a chunk of tokens in the order of the experts, cut into groups and those into waves. Wave w
-// has the experts whose first visit is among the kWaveVisits from w * kWaveVisits on. So the number of waves
+// has the experts whose first visit is among the `wave_visits_` from w times that on. So the number of waves
 // is known beforehand, and no expert is in two.
 class Schedule {
  public:
-  static constexpr i64 kWaveVisits = 256;
-
   Schedule() = default;
   Schedule(const Experts& op, i64 tokens, Arena& arena)
       : experts_(op.count),
         top_k_(op.top_k),
+        wave_visits_(kWaveVisits * lesser(ceil_div(arena.threads(), 4), 16)),
+        spare_(Input::spare_tokens(arena)),
         visits_(arena.take<Visit>(tokens * top_k_)),
         groups_(arena.take<Group>(experts_ + tokens * top_k_ / kMostChunkTokens + 1)),
         wave_starts_(arena.take<i64>(waves(tokens) + 1)),
         next_visit_(arena.take<i64>(experts_)) {}
 
-  i64 waves(i64 tokens) const { return ceil_div(tokens * top_k_, kWaveVisits); }
+  i64 waves(i64 tokens) const { return ceil_div(tokens * top_k_, wave_visits_); }
 
   // How many tokens' room the inputs of one wave may take.
   i64 most_room(i64 tokens) const {
-    const i64 visits = lesser(tokens * top_k_, kWaveVisits + tokens);
-    return visits + kTileTokens * (lesser(experts_, visits) + visits / kMostChunkTokens);
+    const i64 visits = lesser(tokens * top_k_, wave_visits_ + tokens);
+    return visits + spare_ * (lesser(experts_, visits) + visits / kMostChunkTokens);
   }
 
   void make(const Choice* choices, i64 tokens) const {
@@ -93,11 +93,11 @@ class Schedule {
     i64 groups = 0, wave = 0, room = 0;
     for (i64 expert = 0, first = 0; expert < experts_; ++expert) {
       const i64 count = std::exchange(next_visit_[expert], first), size = chunk_size(count);
-      for (; count && wave <= first / kWaveVisits; room = 0) wave_starts_[wave++] = groups;
+      for (; count && wave <= first / wave_visits_; room = 0) wave_starts_[wave++] = groups;
       for (i64 at = 0; at < count; at += size) {
         const i64 visits = lesser(size, count - at);
         groups_[groups++] = {expert, first + at, visits, room};
-        room += round_up(visits, Input::tile_for(visits));
+        room += visits + spare_;
       }
       first += count;
     }
@@ -111,7 +111,9 @@ class Schedule {
   const Visit* visits(const Group& group) const { return visits_ + group.first_visit; }
 
  private:
-  i64 experts_ = 0, top_k_ = 0;
+  static constexpr i64 kWaveVisits = 256;  // For each four threads.
+
+  i64 experts_ = 0, top_k_ = 0, wave_visits_ = 0, spare_ = 0;
   Visit* visits_ = nullptr;
   Group* groups_ = nullptr;
   i64 *wave_starts_ = nullptr, *next_visit_ = nullptr;

@@ -51,6 +51,10 @@ inline void read_row(float* row, Array from, i64 count) {
   for (i64 i = 0; i < count; i += kLanes) store(row + i, load(from, i, count));
 }
 
+LB_INLINE void fetch_row(Array row, i64 count) {
+  for (i64 at = 0; at < count * size_of(row.dtype); at += 64) prefetch(row.data, at);
+}
+
 inline void write_row(Array to, const float* row, i64 count, float gain = 1) {
   for (i64 i = 0; i < count; i += kLanes) store(to, i, count, load(row + i) * gain);
 }
@@ -99,13 +103,15 @@ inline void normalize(float* row, i64 count, const Norm& norm) {
   normalize_by(row, count, norm, mean, sum_of_squares(row, count, mean) / float(count));
 }
 
-// RoPE at one position, with its angles laid out one for each channel.
+// RoPE at one position, with its angles laid out one for each channel. Without angles it turns nothing.
 class Rotation {
  public:
-  Rotation(const Attention& op, const Rotary& rotary, i64 row)
-      : neighbours_(op.rope == kRopeNeighbours), dim_(op.angles == kPerPair ? 2 * rotary.dim : rotary.dim) {
-    lay_out(cos_, advance(rotary.cos, row * rotary.dim), rotary.dim, op.angles);
-    lay_out(sin_, advance(rotary.sin, row * rotary.dim), rotary.dim, op.angles);
+  Rotation(const Attention& op, const Rotary* rotary, i64 row)
+      : neighbours_(op.rope == kRopeNeighbours),
+        dim_(rotary ? rotary->dim * (op.angles == kPerPair ? 2 : 1) : 0) {
+    if (!rotary) return;
+    lay_out(cos_, advance(rotary->cos, row * rotary->dim), rotary->dim, op.angles);
+    lay_out(sin_, advance(rotary->sin, row * rotary->dim), rotary->dim, op.angles);
   }
 
   void turn(float* head) const {
@@ -130,8 +136,9 @@ class Rotation {
   void lay_out(float* table, Array given, i64 count, Angles angles) const {
     for (i64 d = 0; d < dim_ + kLanes; d += kLanes) store(table + d, load(given, d, count));
     if (angles == kPerChannel) return;
-    for (i64 i = dim_ - 1; i > 0; --i)
-      table[i] = table[neighbours_ ? i / 2 : i < dim_ / 2 ? i : i - dim_ / 2];
+    for (i64 i = dim_ - 1; neighbours_ && i > 0; --i) table[i] = table[i / 2];
+    for (i64 d = 0; !neighbours_ && d < dim_ / 2; d += kLanes)
+      store(table + dim_ / 2 + d, load(given, d, count));
   }
 
   bool neighbours_;

@@ -5,6 +5,8 @@
 // same scratch memory.
 #pragma once
 
+#include <new>
+
 #include "attention.h"
 #include "delta_net.h"
 #include "ends.h"
@@ -39,9 +41,18 @@ class Parts {
     rows_.joined = arena_.take<float>(has_join ? numbers : 0);
     within_layer_[0] = floats(arena_.take<float>(numbers));
     within_layer_[1] = floats(arena_.take<float>(has_long_layer ? numbers : 0));
+    for (const Sublayer* each = stack.sublayers; each < stack.sublayers + stack.sublayer_count; ++each)
+      if (each->op == kAttention)
+        arrival_count_ = greater(arrival_count_, step.sequence_count * each->attention->kv_heads);
+    arrivals_ = arena_.take<Arrivals>(arrival_count_);
     starts_ = arena_.take_own<SequenceStart>(step.sequence_count);
     if (arena.only_measures()) starts_ = nullptr;
     rows_.target = stack.embedding ? output_ : step.input;
+  }
+
+  // Before the first part. Each attention leaves them as it found them.
+  void clear_arrivals() const {
+    for (i64 i = 0; i < arrival_count_; ++i) new (arrivals_ + i) Arrivals(0);
   }
 
   bool done() const { return part_ > stack_.sublayer_count + 1; }
@@ -59,7 +70,7 @@ class Parts {
       const Sublayer& sublayer = stack_.sublayers[part_ - 1];
       auto frame = [&](Array row_scale) {
         SublayerFrame made(sublayer, rows_, stack_.width, tokens_, row_scale);
-        if (team && tokens_ == 1) made.next_reads = next_reads(*team);
+        if (team && waits_for_weights(tokens_)) made.next_reads = next_reads(*team);
         return made;
       };
       if (is_summing_) {
@@ -69,7 +80,7 @@ class Parts {
       }
       switch (sublayer.op) {
         case kAttention:
-          body(AttentionSublayer(*sublayer.attention, frame({}), arena, step_, starts_));
+          body(AttentionSublayer(*sublayer.attention, frame({}), arena, step_, starts_, arrivals_));
           break;
         case kMlp:
           body(MlpSublayer(*sublayer.mlp, frame(step_.mlp_row_scale), arena, step_));
@@ -114,17 +125,17 @@ class Parts {
     const Array norm = is_last ? stack_.final_norm.weight : stack_.sublayers[part_].pre_norm.weight;
     for (i64 at = 0; norm.data && at < stack_.width * size_of(norm.dtype); at += 64)
       prefetch_far(norm.data, at);
-    if (is_last) return first_reads(team, stack_.head, step_.logit_count > 0);
+    if (is_last) return first_reads(team, stack_.head, step_.logit_count > 0, step_.logit_count);
     const Sublayer& next = stack_.sublayers[part_];
     switch (next.op) {
       case kAttention:
-        return AttentionSublayer::first_reads(team, *next.attention);
+        return AttentionSublayer::first_reads(team, *next.attention, tokens_);
       case kMlp:
-        return MlpSublayer::first_reads(team, *next.mlp);
+        return MlpSublayer::first_reads(team, *next.mlp, tokens_);
       case kDeltaNet:
-        return RecurrentSublayer<DeltaNetMixer>::first_reads(team, *next.delta_net);
+        return RecurrentSublayer<DeltaNetMixer>::first_reads(team, *next.delta_net, tokens_);
       case kShortConv:
-        return RecurrentSublayer<ShortConvMixer>::first_reads(team, *next.short_conv);
+        return RecurrentSublayer<ShortConvMixer>::first_reads(team, *next.short_conv, tokens_);
       case kExperts:
         break;
     }
@@ -134,15 +145,17 @@ class Parts {
   const Stack& stack_;
   const Step& step_;
   Arena arena_;
-  i64 tokens_ = 0, number_ = 0;
+  i64 tokens_ = 0, number_ = 0, arrival_count_ = 0;
   i64 part_ = 0;  // It does not count the sums after shards.
   bool is_summing_ = false;
   Array output_, within_layer_[2];  // The second is only for a layer of more than two sublayers.
   HiddenRows rows_{};
   SequenceStart* starts_;
+  Arrivals* arrivals_;
 };
 
-inline i64 run_step(const Stack& stack, const Step& step, i64 resume, int threads) {
+inline i64 run_step(const Stack& stack, const Step& step, i64 resume, Cores cores) {
+  const int threads = cores.threads;
   constexpr double kSecondsBetweenPauses = 0.2, kMultipliesAtOnce = 1 << 30;
   constexpr i64 kUnitsPerPart = i64(1) << 46;  // `resume` is a part and a unit in one number.
   const i64 parts = stack.sublayer_count + 2;
@@ -154,30 +167,36 @@ inline i64 run_step(const Stack& stack, const Step& step, i64 resume, int thread
   // A step that resumes has its scratch memory already.
   i64 bytes = 0;
   double multiplies = 0;
-  for (Parts each(stack, step, Arena(0, threads)); !resume && !each.done(); each.advance())
+  for (Parts each(stack, step, Arena(0, cores)); !resume && !each.done(); each.advance())
     bytes = greater(bytes, each.visit([&](const auto& part) { multiplies += part.multiplies(); }));
   const i64 scratch = Scratch::reserve(bytes);
   if (!scratch) return kOutOfMemory;
+  if (!resume) Parts(stack, step, Arena(scratch, cores)).clear_arrivals();
+  if (step.profile) step.profile->count = 0;
 
   // Runs the units from `first_unit` to `end_unit` of each part from `first` to `end`, on one team.
   auto run = [&](i64 first, i64 end, i64 first_unit, i64 end_unit) {
-    Team::run(threads, [&](Team& team) {
-      Parts each(stack, step, Arena(scratch, threads, team.rank()));
-      for (each.advance_to(first); each.number() < end; each.advance()) {
-        each.visit(
-            [&](const auto& part) {
-              for (i64 unit = first_unit; unit < lesser(end_unit, part.units()); ++unit) part.run(team, unit);
-            },
-            &team);
-      }
-    });
+    Team::run(
+        threads,
+        [&](Team& team) {
+          Parts each(stack, step, Arena(scratch, cores, team.rank()));
+          for (each.advance_to(first); each.number() < end; each.advance()) {
+            each.visit(
+                [&](const auto& part) {
+                  for (i64 unit = first_unit; unit < lesser(end_unit, part.units()); ++unit)
+                    part.run(team, unit);
+                },
+                &team);
+          }
+        },
+        step.profile);
   };
 
-  if (!resume && !has_shards && multiplies <= kMultipliesAtOnce * threads) {
+  if (step.profile || (!resume && !has_shards && multiplies <= kMultipliesAtOnce * threads)) {
     run(0, parts, 0, kUnitsPerPart);
   } else {
     const double start = seconds_now();
-    Parts each(stack, step, Arena(0, threads));
+    Parts each(stack, step, Arena(0, cores));
     each.advance_to(resume / kUnitsPerPart);
     for (i64 unit = resume % kUnitsPerPart; !each.done(); each.advance(), unit = 0) {
       i64 units = 0, at_once = 1;

@@ -59,7 +59,9 @@ class SublayerFrame {
   // The op's input for one token, in memory of this thread's own.
   Array normed(i64 token) const { return normed(token, sublayer_.pre_norm); }
   Array normed(i64 token, const Norm& norm) const {
-    read_row(row_, advance(rows_.op_input, token * width_), width_);
+    const Array from = advance(rows_.op_input, token * width_);
+    read_row(row_, from, width_);
+    if (token + 1 < tokens) fetch_row(advance(from, width_), width_);
     normalize(row_, width_, norm);
     return floats(row_);
   }
@@ -71,20 +73,25 @@ class SublayerFrame {
                        Fill fill, const float* gains = nullptr) const {
     team.upcoming = next_reads;
     const bool is_shard = sublayer_.is_shard, later = is_shard || needs_whole_rows();
-    float* const updates = is_shard ? rows_.partials + first * width_ : updates_;
-    const i64 stride = is_shard ? width_ : stride_;
-    const Array residual = advance(rows_.residual, first * width_),
-                target = advance(rows_.target, first * width_);
-    auto emit = [&](i64 t, i64 column, i64 end, F update) LB_LAMBDA {
+    const i64 width = width_, stride = later && !is_shard ? stride_ : width;
+    const Array residual = later ? Array{} : advance(rows_.residual, first * width),
+                target = later ? floats(is_shard ? rows_.partials + first * width : updates_)
+                               : advance(rows_.target, first * width);
+    const Array scale = channel_scale();
+    const float gate = gate_;
+    auto emit = [=](i64 t, i64 column, i64 end, F update) LB_LAMBDA {
       if (gains) update = update * gains[t];
-      if (later) return store(floats(updates + t * stride), column, end, update);
-      store(advance(target, t * width_), column, end, sum(first + t, column, update, gate_));
+      if (!later) update = sum(advance(residual, t * width), scale, column, width, update, gate);
+      store(advance(target, t * stride), column, end, update);
     };
-    multiplier.project(
-        team, readers, count, fill, emit,
-        later ? Destinations{{floats(updates)}, stride} : Destinations{{residual, target}, width_});
-    if (is_shard || !later) return;
-    team.each(count, [&](i64 t) { add_row(first + t, updates_ + t * stride_); });
+    auto fetch = [=](i64 t, i64 column) LB_LAMBDA {
+      if (!later) fetch_strip(residual, t * width + column);
+      fetch_strip(target, t * stride + column);
+    };
+    const bool adds_rows = later && !is_shard;
+    multiplier.project(team, readers, count, fill, emit, fetch,
+                       Finishing{adds_rows && count == 1, [&] { add_row(first, updates_); }});
+    if (adds_rows && count > 1) team.each(count, [&](i64 t) { add_row(first + t, updates_ + t * stride_); });
   }
 
   // Takes the op's whole output for one token, in a scratch row that it overwrites.
@@ -109,7 +116,8 @@ class SublayerFrame {
     if (sublayer_.joins_next) return write_row(joined, row, width_);
     const float gain = row_scale_.data ? scalar(row_scale_, token) * gate_ : gate_;
     for (i64 i = 0; i < width_; i += kLanes)
-      store(row + i, sum(token, i, load(floats(row), i, width_), gain));
+      store(row + i, sum(advance(rows_.residual, token * width_), channel_scale(), i, width_,
+                         load(floats(row), i, width_), gain));
     normalize(row, width_, sublayer_.sum_norm);
     write_row(advance(rows_.target, token * width_), row, width_,
               sublayer_.sum_scale.data ? scalar(sublayer_.sum_scale, 0) : 1);
@@ -121,10 +129,11 @@ class SublayerFrame {
            own.joins_next || rows_.is_joined || row_scale_.data;
   }
 
-  LB_INLINE F sum(i64 token, i64 column, F update, float gain) const {
-    const bool per_channel = sublayer_.scale.data && !sublayer_.scale_is_gate;
-    const F scale = per_channel ? load(sublayer_.scale, column, width_) * gain : splat(gain);
-    return fma(update, scale, load(advance(rows_.residual, token * width_), column, width_));
+  Array channel_scale() const { return sublayer_.scale_is_gate ? Array{} : sublayer_.scale; }
+
+  static LB_INLINE F sum(Array residual, Array scale, i64 column, i64 width, F update, float gain) {
+    return fma(update, scale.data ? load(scale, column, width) * gain : splat(gain),
+               load(residual, column, width));
   }
 
   const Sublayer& sublayer_;

@@ -7,6 +7,7 @@ namespace lb {
 namespace {
 
 constexpr bool kManyRegisters = false;
+constexpr bool kFmaRoundsOnce = true;
 
 struct F {
   __m256 lo, hi;
@@ -122,6 +123,12 @@ LB_INLINE F swap_lanes(F a) {
     return {_mm256_permute2f128_ps(a.lo, a.lo, 1), _mm256_permute2f128_ps(a.hi, a.hi, 1)};
   constexpr int kPattern = kDistance == 1 ? 0xb1 : 0x4e;
   return {_mm256_shuffle_ps(a.lo, a.lo, kPattern), _mm256_shuffle_ps(a.hi, a.hi, kPattern)};
+}
+template <int kDistance>
+LB_INLINE F blend(F a, F b) {
+  if constexpr (kDistance == 8) return {a.lo, b.hi};
+  constexpr int kMask = kDistance == 1 ? 0xaa : kDistance == 2 ? 0xcc : 0xf0;
+  return {_mm256_blend_ps(a.lo, b.lo, kMask), _mm256_blend_ps(a.hi, b.hi, kMask)};
 }
 // Transposes eight registers in place.
 LB_INLINE void transpose_block(__m256* rows) {

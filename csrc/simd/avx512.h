@@ -7,6 +7,7 @@ namespace lb {
 namespace {
 
 constexpr bool kManyRegisters = true;
+constexpr bool kFmaRoundsOnce = true;
 
 struct F {
   __m512 v;
@@ -93,6 +94,11 @@ LB_INLINE F swap_lanes(F a) {
   if constexpr (kDistance < 4) return {_mm512_shuffle_ps(a.v, a.v, kPattern)};
   return {_mm512_shuffle_f32x4(a.v, a.v, kPattern)};
 }
+template <int kDistance>
+LB_INLINE F blend(F a, F b) {
+  constexpr int kMask = kDistance == 1 ? 0xaaaa : kDistance == 2 ? 0xcccc : kDistance == 4 ? 0xf0f0 : 0xff00;
+  return {_mm512_mask_blend_ps(kMask, a.v, b.v)};
+}
 template <class Op>
 LB_INLINE float reduce(F a, Op op) {
   a = op(a, F{_mm512_shuffle_f32x4(a.v, a.v, 0x4e)});
@@ -122,7 +128,9 @@ struct Dot {
   LB_INLINE void start(int offset) { sum = _mm512_set1_epi32(offset); }
   template <int kGroup>
   LB_INLINE void add(I codes, I x) {
-    sum = _mm512_dpbusd_epi32(sum, codes.v, x.v);
+    __m512i next = _mm512_dpbusd_epi32(sum, codes.v, x.v);
+    LB_PIN(next);
+    sum = next;
   }
   LB_INLINE I total() const { return {sum}; }
 };

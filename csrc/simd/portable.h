@@ -10,6 +10,7 @@ namespace lb {
 namespace {
 
 constexpr bool kManyRegisters = false;
+constexpr bool kFmaRoundsOnce = false;
 
 struct F {
   float v[16];
@@ -148,6 +149,11 @@ inline F odds(F a, F b) {
 template <int kDistance>
 inline F swap_lanes(F a) {
   return lanes<F>([&](int i) { return a.v[i ^ kDistance]; });
+}
+// Lane i is that of `b` if i has the bit kDistance, and that of `a` otherwise.
+template <int kDistance>
+inline F blend(F a, F b) {
+  return lanes<F>([&](int i) { return (i & kDistance ? b : a).v[i]; });
 }
 template <class Op>
 inline float reduce(F a, Op op) {

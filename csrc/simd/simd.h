@@ -62,6 +62,31 @@ LB_INLINE float max_of(F a) {
   return reduce(a, [](F x, F y) LB_LAMBDA { return max(x, y); });
 }
 
+// Reduces kCount vectors to one, in which lane i has a part of vector(i / kLanesEach % kCount). That takes a
+// quarter of the work of reducing each by itself.
+template <int kCount, int kLanesEach, int kFirst = 0, int kStep = 1, class Vector, class Op>
+LB_INLINE F fold(Vector vector, Op op) {
+  if constexpr (kStep == kCount) {
+    return vector(kFirst);
+  } else {
+    constexpr int kDistance = kStep * kLanesEach;
+    const F a = fold<kCount, kLanesEach, kFirst, 2 * kStep>(vector, op),
+            b = fold<kCount, kLanesEach, kFirst + kStep, 2 * kStep>(vector, op);
+    return op(blend<kDistance>(a, b), swap_lanes<kDistance>(blend<kDistance>(b, a)));
+  }
+}
+template <int kCount, int kLanesEach>
+LB_INLINE F fold_sums(const F* vectors) {
+  return fold<kCount, kLanesEach>([&](int i) LB_LAMBDA { return vectors[i]; },
+                                  [](F x, F y) LB_LAMBDA { return x + y; });
+}
+// Lane i gets the sum, or the largest, of the lanes of vectors[i].
+LB_INLINE F sum_of_each(const F* vectors) { return fold_sums<kLanes, 1>(vectors); }
+LB_INLINE F max_of_each(const F* vectors) {
+  return fold<kLanes, 1>([&](int i) LB_LAMBDA { return vectors[i]; },
+                         [](F x, F y) LB_LAMBDA { return max(x, y); });
+}
+
 LB_INLINE F lane_indices() {
   static constexpr float kIndices[kLanes] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return load(kIndices);
@@ -89,9 +114,6 @@ LB_INLINE F rounded_to_f16(F a) {
   store_f16(halves, a);
   return load_f16(halves);
 }
-
-// Returns the sums of neighbouring lanes: first those of `a`, then those of `b`.
-LB_INLINE F pair_sums(F a, F b) { return evens(a, b) + odds(a, b); }
 
 // Reads sixteen rows from row(i), and passes their sixteen columns to column(i, vector).
 template <class Row, class Column>
@@ -128,11 +150,14 @@ LB_INLINE void transpose(Row row, Column column) {
 #endif
 }
 
+// Adding this rounds a float to a whole number n, and leaves the exponent field of 2^n in the low bits.
+constexpr float kExponentShift = (3 << 22) + 127;
+
 // The relative error of exp is under 3e-7. The result is exactly 0 below -87, which avoids subnormals and
 // gives masked scores no weight.
 LB_INLINE F exp(F x) {
   const F bounded = clamp(x, -87.f, 88.f);
-  const F n = round(bounded * 1.44269504f);
+  const F shifted = fma(bounded, splat(1.44269504f), splat(kExponentShift)), n = shifted + -kExponentShift;
   const F r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), bounded));
   F p = fma(r, splat(1 / 720.f), splat(1 / 120.f));
   p = fma(p, r, splat(1 / 24.f));
@@ -140,7 +165,19 @@ LB_INLINE F exp(F x) {
   p = fma(p, r, splat(0.5f));
   p = fma(p, r, splat(1));
   p = fma(p, r, splat(1));
-  return if_less(x, splat(-87.f), zeros(), p * from_bits(shift_left(truncate(n + 127.f), 23)));
+  return if_less(x, splat(-87.f), zeros(), p * from_bits(shift_left(bits(shifted), 23)));
+}
+
+// A cheaper exp for softmax, where x is at most 0. Its relative error is under 3e-7 + 1e-7 * |x|.
+LB_INLINE F exp_of_negative(F x) {
+  const F bounded = max(splat(-88.f), x);  // Its exponent field is 0, and so is the result.
+  const F shifted = fma(bounded, splat(1.44269504f), splat(kExponentShift));
+  const F r = fma(shifted + -kExponentShift, splat(-0.693147181f), bounded);
+  F p = fma(r, splat(0.00829030621f), splat(0.0418979761f));
+  p = fma(p, r, splat(0.166676366f));
+  p = fma(p, r, splat(0.499991492f));
+  p = fma(p, r, splat(0.999999707f));
+  return fma(p, r, splat(1)) * from_bits(shift_left(bits(shifted), 23));
 }
 
 LB_INLINE F tanh(F x) {

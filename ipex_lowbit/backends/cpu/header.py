@@ -16,7 +16,7 @@ from ...state.codecs import CODECS
 from ...state.outliers import MAX_OUTLIERS
 from ...torch_internals import TWISTER_WORDS
 
-VERSION = 7
+VERSION = 8
 _STRUCTURES: list[Any] = []
 _CONSTANTS = {"kMaxHeadDim": MAX_HEAD_DIM, "kMaxOutliers": MAX_OUTLIERS, "kTwisterWords": TWISTER_WORDS}
 _CONSTANTS |= {"kMaxAdapters": MAX_ADAPTERS, "kMaxExperts": MAX_EXPERTS, "kMaxTaps": MAX_TAPS, "kFeedbackRank": RANK}
@@ -29,7 +29,9 @@ def _enumerate(keys: Any, names: str, first: int = 0, step: int = 1) -> dict[Any
     return numbers
 
 
-LEVELS = tuple(_enumerate(("portable", "avx2", "avx-vnni", "avx512-vnni"), "kPortable kAvx2 kAvxVnni kAvx512Vnni"))
+LEVELS = tuple(
+    _enumerate(("portable", "avx2", "avx-vnni", "avx512-vnni", "amx"), "kPortable kAvx2 kAvxVnni kAvx512Vnni kAmx")
+)
 DTYPES = _enumerate((torch.float32, torch.float16, torch.bfloat16), "kF32 kF16 kBF16")
 MASK_DTYPES = DTYPES | _enumerate((torch.bool,), "kBool", first=3)
 DENSE = _enumerate((None,), "kDense")[None]
@@ -129,10 +131,12 @@ Sequence = _structure(
     recurrent_states=_POINTER, recurrent_state_count=_INT, rotaries=_POINTER, rotary_count=_INT, rotary_row=_INT,
     mask=Mask, cross_mask=Mask, visible=_POINTER, visible_count=_INT,
 )
+Stage = _structure("Stage", tasks=_INT, seconds=c_double, longest_seconds=c_double)
+StageProfile = _structure("StageProfile", stages=POINTER(Stage), room=_INT, count=_INT)
 Step = _structure(
     "Step", sequences=POINTER(Sequence), sequence_count=_INT, ids=_POINTER, input=Array, output=Array, source=Array,
     mlp_row_scale=Array, layer_inputs=Array, layer_input_width=_INT, logit_tokens=_POINTER, logit_count=_INT,
-    logits=_POINTER, best=_POINTER, partials=_POINTER, partial_count=_POINTER,
+    logits=_POINTER, best=_POINTER, partials=_POINTER, partial_count=_POINTER, profile=POINTER(StageProfile),
 )
 Draw = _structure(
     "Draw", scores=_POINTER, rows=_INT, vocabulary=_INT, temperature=c_double, top_k=_INT, top_p=c_double,
