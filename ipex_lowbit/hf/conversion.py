@@ -11,6 +11,7 @@ from ..nn.casts import protect_rope
 from ..nn.convert import match_class, why_not_packable
 from ..nn.host import keep_on_host
 from ..nn.patches import set_patch_matmuls
+from ..nn.pooling import set_pooling
 from ..nn.slots import named_slots
 from ..quantize.config import LowBitConfig, config_of
 from ..quantize.packing import float_stacks
@@ -40,6 +41,7 @@ def finish(model: nn.Module, config: LowBitConfig) -> None:
     protect_rope(model)
     _align(model)
     set_patch_matmuls(model, config.optimize_llm)
+    set_pooling(model, config.optimize_llm)
     if config.optimize_llm:
         fuse(model, config.kv_cache, keep_float32=config.low_bit is None)
     else:

@@ -13,6 +13,7 @@ from ..nn.casts import protect_rope
 from ..nn.convert import match_class
 from ..nn.host import keep_on_host
 from ..nn.patches import set_patch_matmuls
+from ..nn.pooling import set_pooling
 from ..nn.shards import refuse_if_sharded
 from ..nn.slots import Slot
 from ..nn.weight import PackedWeight
@@ -36,6 +37,7 @@ def make_stock(model: Model, dtype: torch.dtype) -> Model:
         keep_on_host(embedding, False)
     unfuse(model)
     set_patch_matmuls(model, False)
+    set_pooling(model, False)
     floats: dict[tuple[int, bool], nn.Parameter] = {}  # One for each weight, however many modules share it.
     weights = [
         (module, table, name, weight)

@@ -129,6 +129,14 @@ def test_patch_embedding_is_a_matmul(monkeypatch):
     assert error(result(model, given), expected) < EXACT
 
 
+@pytest.mark.parametrize("family", ["siglip", "siglip2"])
+def test_the_pooling_head_projects_no_token(family, monkeypatch):
+    (model, stock), given = exact(family), tiny.inputs(family)
+    expected = stock(**given).pooler_output
+    monkeypatch.setattr(nn.functional, "multi_head_attention_forward", None)
+    assert error(model(**given).pooler_output, expected) < EXACT
+
+
 class TestMllama:
     def test_text_only_and_no_cache(self, backend):
         model, stock = exact("mllama")
