@@ -43,7 +43,7 @@ i64 runnable_levels() {
   cpu.avx_vnni = cpu.avx512_vnni = cpu.avx2;
 #endif
 #if defined(LB_AMX_STAND_IN)
-  const bool runs_amx = true;
+  const bool runs_amx = std::getenv("LB_AMX_STAND_IN");  // The tests of the other levels leave it off.
 #else
   const bool runs_amx = kBuilt[kAmx] && cpu.avx512_vnni && cpu.amx && request_amx();
 #endif

@@ -280,8 +280,8 @@ struct Sequence {
 // The threads of a step meet after each stage.
 struct Stage {
   i64 tasks;
-  double seconds;          // What all its tasks took.
-  double longest_seconds;  // What the busiest thread would take, if each task went to the first that is free.
+  double seconds;         // What all its tasks took.
+  double serial_seconds;  // What one thread did after them.
 };
 
 // The first `room` of a step's `count` stages.

@@ -73,7 +73,7 @@ constexpr LayoutEntry kLayout[] = {
         LB_FIELD(Sequence, recurrent_state_count), LB_FIELD(Sequence, rotaries),
         LB_FIELD(Sequence, rotary_count), LB_FIELD(Sequence, rotary_row), LB_FIELD(Sequence, mask),
         LB_FIELD(Sequence, cross_mask), LB_FIELD(Sequence, visible), LB_FIELD(Sequence, visible_count),
-    LB_SIZE(Stage), LB_FIELD(Stage, tasks), LB_FIELD(Stage, seconds), LB_FIELD(Stage, longest_seconds),
+    LB_SIZE(Stage), LB_FIELD(Stage, tasks), LB_FIELD(Stage, seconds), LB_FIELD(Stage, serial_seconds),
     LB_SIZE(StageProfile), LB_FIELD(StageProfile, stages), LB_FIELD(StageProfile, room),
         LB_FIELD(StageProfile, count),
     LB_SIZE(Step), LB_FIELD(Step, sequences), LB_FIELD(Step, sequence_count), LB_FIELD(Step, ids),

@@ -75,6 +75,13 @@ extern "C" __declspec(dllimport) int __stdcall FlsSetValue(unsigned long slot, v
 #define LB_PIN(vector) (void)0
 #endif
 
+// The compiler moves no load or store across this, and keeps no loaded value for later.
+#if defined(__GNUC__)
+#define LB_COMPILER_FENCE() asm volatile("" ::: "memory")
+#else
+#define LB_COMPILER_FENCE() (void)0
+#endif
+
 namespace lb {
 namespace {
 
@@ -93,6 +100,16 @@ LB_INLINE void prefetch(const void* base, std::int64_t offset) {
 LB_INLINE void prefetch_far(const void* base, std::int64_t offset) {
 #if defined(__GNUC__)
   __builtin_prefetch(reinterpret_cast<const char*>(reinterpret_cast<std::uintptr_t>(base) + offset), 0, 2);
+#else
+  prefetch(base, offset);
+#endif
+}
+
+// For memory that is about to be written. A plain prefetch leaves a line shared with the cores that last read
+// it, and the store then waits for them. An x86-64 that lacks the instruction ignores it.
+LB_INLINE void prefetch_to_write(const void* base, std::int64_t offset) {
+#if defined(__GNUC__) && LB_X86
+  asm volatile("prefetchw (%0)" ::"r"(reinterpret_cast<std::uintptr_t>(base) + offset));
 #else
   prefetch(base, offset);
 #endif

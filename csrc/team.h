@@ -1,10 +1,8 @@
 // The threads of one call.
 #pragma once
 
-#include <algorithm>
 #include <atomic>
 #include <chrono>
-#include <numeric>
 
 #include "api.h"
 #include "openmp.h"
@@ -163,20 +161,14 @@ class Team {
     base_ = end;
   }
 
-  // Each task is counted for the thread that has had the least work so far.
   LB_NOINLINE void time_stage(i64 count, Work task, Work finish) const {
-    auto timed = [](Work work, i64 index) {
-      const double start = seconds_now();
-      work(index);
-      return seconds_now() - start;
-    };
-    double busy[kMostShares] = {}, *const end = busy + progress_.shares;
-    for (i64 index = 0; index < count; ++index) *std::min_element(busy, end) += timed(task, index);
-    const double serial = finish.call ? timed(finish, 0) : 0;
+    const double start = seconds_now();
+    for (i64 index = 0; index < count; ++index) task(index);
+    const double middle = seconds_now();
+    if (finish.call) finish(0);
     StageProfile& profile = *progress_.profile;
     if (profile.count < profile.room)
-      profile.stages[profile.count] = {count, std::accumulate(busy, end, serial),
-                                       *std::max_element(busy, end) + serial};
+      profile.stages[profile.count] = {count, middle - start, seconds_now() - middle};
     ++profile.count;
   }
 

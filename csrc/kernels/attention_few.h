@@ -223,6 +223,8 @@ class FewTokenAttention {
         if (next.values) prefetch_far(next.values, key * rows.stride + Rows::bytes(d) + 64 * line);
       });
       unroll<kVectors>([&](auto v) LB_LAMBDA {
+        if constexpr (!kManyRegisters)
+          LB_COMPILER_FENCE();  // Keeping the weights in registers would spill a sum.
         const F value = Rows::read(values, d + v * kLanes, dim);
         unroll<kRows>([&](auto r) LB_LAMBDA { sums[r][v] = fma(value, splat(weights[r][key]), sums[r][v]); });
       });

@@ -80,7 +80,7 @@ class ManyTokenAttention {
     a_.each_row(task / tiles_, first, first_row_of(number + 1) - first,
                 [&](i64, i64 token, i64 head) LB_LAMBDA {
                   for (i64 at = 0; at < a_.op.head_dim * i64(sizeof(float)); at += 64)
-                    prefetch_far(a_.head(token, head), at);
+                    prefetch_to_write(a_.head(token, head), at);
                 });
   }
 

@@ -169,7 +169,8 @@ struct CacheView : KVState {
   // Fetches the rows that `write` will fill.
   LB_INLINE void fetch(i64 head, i64 key) const {
     const u8 *key_row = key_rows(head).at(key), *value_row = value_rows(head).at(key);
-    for (i64 at = 0; at < key_bytes; at += 64) prefetch(key_row, at), prefetch(value_row, at);
+    for (i64 at = 0; at < key_bytes; at += 64)
+      prefetch_to_write(key_row, at), prefetch_to_write(value_row, at);
   }
 
   void write(i64 head, i64 key, const float* new_key, const float* new_value) const {

@@ -189,14 +189,16 @@ class ExpertsSublayer {
     auto project = [&](i64 task) {
       const i64 k = task / down_tasks;
       const Mlp own = expert(chosen(k).expert);
-      auto keep = [&](i64, i64 row, F sums) LB_LAMBDA { store(sums_ + k * stride_ + row, sums); };
+      auto keep = [&](i64 row, i64 end, F sums)
+                      LB_LAMBDA { store(floats(sums_ + k * stride_), row, end, sums); };
       multiplier_.multiply_one(down_.part(own.down, k, 1), 0, down_has_streams, task % down_tasks, keep);
     };
     auto add_up = [&] {
       for (i64 k = 0; k < op_.top_k; ++k) {
         const F weight = splat(chosen(k).weight);
         for (i64 i = 0; i < width_; i += kLanes)
-          store(sums_ + i, fma(load(sums_ + k * stride_ + i), weight, k ? load(sums_ + i) : zeros()));
+          store(sums_ + i,
+                fma(load(floats(sums_ + k * stride_), i, width_), weight, k ? load(sums_ + i) : zeros()));
       }
       frame_.add_row(0, sums_);
     };

@@ -81,7 +81,7 @@ class Input {
 
   void allocate(Arena& arena, i64 tokens, bool is_private) {
     may_use_amx_ = arena.has_amx() && kind_ != kFloats && kind_ != kPerHalf;
-    tile_ = tile_for(tokens);
+    tile_ = tile_for(tokens_ = tokens);
     // The odd vector keeps rows of a power-of-two width out of each other's cache sets.
     stride_ = blocks_ * kBlockCols + kLanes;
     if (kind_ == kFloats) {
@@ -103,7 +103,7 @@ class Input {
   Input part(const Linear& expert, i64 first, i64 tokens) const {
     Input made = *this;
     made.linear_ = &expert;
-    made.tile_ = tile_for(tokens);
+    made.tile_ = tile_for(made.tokens_ = tokens);
     kind_ == kFloats ? void(made.floats_ += first * stride_)
                      : void(made.rounded_ += first * blocks_ * span());
     return made;
@@ -164,10 +164,12 @@ class Input {
     }
     RoundedBlock* out[kLanes];
     find(run, out);
+    const i64 next_tile = run.token + tile_ < tokens_ ? blocks_ * block_stride() * i64(sizeof **out) : 0;
     alignas(64) float rotated[kLanes * kBlockCols];
     F sizes[kLanes], first_sums[kLanes], second_sums[kLanes];
     for (i64 i = 0; i < run.count; ++i) {
       const float* block = values + i * kBlockCols;
+      if (run.block_step) prefetch_to_write(out[i], next_tile);
       sizes[i] = kind_ == kRotated
                      ? rotate(block, (run.block + i * run.block_step) * kBlockCols, rotated + i * kBlockCols)
                      : max(abs(load(block)), abs(load(block + kLanes)));
@@ -205,7 +207,7 @@ class Input {
   LB_INLINE void fetch(i64 first_token, i64 tokens, i64 block) const {
     for (i64 token = first_token; kind_ != kFloats && token < first_token + tokens; token += tile_) {
       const RoundedBlock* first = blocks(token) + block * block_stride();
-      for (i64 at = 0; at < block_stride() * i64(sizeof *first) + 63; at += 64) prefetch_far(first, at);
+      for (i64 at = 0; at < block_stride() * i64(sizeof *first) + 63; at += 64) prefetch_to_write(first, at);
     }
   }
 
@@ -325,7 +327,7 @@ class Input {
   Kind kind_ = kFloats;
   int zero_ = 0, bias_ = 0;
   bool flipped_ = false, may_use_amx_ = false;
-  i64 blocks_ = 0, tile_ = 1, stride_ = 0;
+  i64 blocks_ = 0, tokens_ = 0, tile_ = 1, stride_ = 0;
   float* floats_ = nullptr;
   RoundedBlock* rounded_ = nullptr;
 };

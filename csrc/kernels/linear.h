@@ -78,9 +78,10 @@ inline Upcoming first_reads(const Team& team, const Linear* linears, i64 count, 
 }
 
 // Fetches a strip's worth of a row. No hardware prefetcher follows a strip from one token's row to the next.
+template <bool kToWrite = true>
 LB_INLINE void fetch_strip(Array rows, i64 at) {
   for (int half = 0; half < kStrip; half += kLanes)
-    prefetch_far(rows.data, (at + half) * size_of(rows.dtype));
+    (kToWrite ? prefetch_to_write : prefetch)(rows.data, (at + half) * size_of(rows.dtype));
 }
 
 // One thread's part in the matmuls.
@@ -116,22 +117,29 @@ class Multiplier {
   }
 
   static i64 one_token_tasks(const Linear& linear, bool has_streams) {
-    return linear.format == kDense ? strips_in(linear.rows)
+    return linear.format == kDense ? ceil_div(linear.rows, dense_task_rows(linear, has_streams))
                                    : StreamTasks(panels_in(linear.rows), has_streams).count();
   }
 
+  // The outputs go sixteen at a time to emit(row, end, sums), where those from row `end` on have no meaning.
   template <class Emit>
   LB_INLINE void multiply_one(const Readers& readers, int index, bool has_streams, i64 task,
                               Emit emit) const {
     const Linear& linear = readers.linear(index);
+    alignas(64) float sums[kStreams * kLanes] = {};
+    i64 first, step = kLanes, count, end = linear.rows;
     if (linear.format == kDense) {
-      Strip own = strip(readers, index, task * kStrip, 1);
-      return multiply(readers, index, own, {0, 1}, emit, Nothing());
+      const int rows = dense_task_rows(linear, has_streams);
+      first = task * rows, count = panels_in(rows), end = lesser(end, first + rows);
+      Strip own = strip(readers, index, first, 1);
+      own.narrow(rows);
+      readers.multiply(index, own, {0, 1}, sums);
+    } else {
+      const PanelStreams panels = PanelStreams::of_task({panels_in(linear.rows), has_streams}, task);
+      first = panels.first_row(0), step = panels.step * kLanes, count = panels.count();
+      readers.one_token(index, panels, sums);
     }
-    const PanelStreams panels = PanelStreams::of_task({panels_in(linear.rows), has_streams}, task);
-    float sums[kStreams * kLanes];
-    readers.one_token(index, panels, sums);
-    for (int s = 0; s < panels.count(); ++s) emit(0, panels.first_row(s), load(sums + s * kLanes));
+    for (i64 i = 0; i < count; ++i) emit(first + i * step, end, load(sums + i * kLanes));
   }
 
   // Calls fill(token) to put each token into `readers`, multiplies, and finishes. The readers' outputs lie
@@ -158,7 +166,9 @@ class Multiplier {
       }
       const i64 end = column + readers.linear(index).rows;
       auto emit_row = [=](i64 token, i64 row, F sums) LB_LAMBDA { emit(token, column + row, end, sums); };
-      if (is_one) return multiply_one(readers, index, has_streams, unit, emit_row);
+      auto emit_one = [=](i64 row, i64 last, F sums)
+                          LB_LAMBDA { emit(0, column + row, column + last, sums); };
+      if (is_one) return multiply_one(readers, index, has_streams, unit, emit_one);
       Strip own = strip(readers, index, unit * kStrip, tasks.tokens(task).count);
       if (unit + 1 == units_of(index) && index + 1 < readers.count() &&
           readers.linear(index + 1).format == readers.linear(index).format)
@@ -181,6 +191,11 @@ class Multiplier {
   }
 
  private:
+  // A router has few rows, and many threads would wait for them.
+  static int dense_task_rows(const Linear& linear, bool has_streams) {
+    return has_streams || linear.transposed ? kStrip : 4;
+  }
+
   i64 slot_bytes_ = 0;
   u8* scratch_ = nullptr;
 };

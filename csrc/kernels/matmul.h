@@ -125,12 +125,14 @@ LB_NOINLINE void float_tile(const u8* block, i64 panel_stride, i64 blocks, const
                LB_LAMBDA { store(out + t * kStrip + p * kLanes, kScaled ? scaled[t][p] : sums[t][p]); });
 }
 
-// A row-major float matrix has no row in a lane, so its products are summed across lanes.
+// A row-major float matrix has no row in a lane, so its products are summed across lanes. `count` is a
+// multiple of 4.
 template <DType kType, int kTokens>
-LB_NOINLINE void dense_tile(const Linear& linear, i64 first_row, const float* x, i64 x_stride, float* out) {
+LB_NOINLINE void dense_tile(const Linear& linear, i64 first_row, int count, const float* x, i64 x_stride,
+                            float* out) {
   constexpr int kRows = kManyRegisters ? 4 : 1;
   const i64 cols = linear.cols;
-  for (int r = 0; r < kStrip; r += kRows) {
+  for (int r = 0; r < count; r += kRows) {
     F sums[kTokens][kRows];
     Array rows[kRows];
     unroll<kRows>([&](auto i) LB_LAMBDA {

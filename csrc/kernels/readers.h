@@ -1,6 +1,8 @@
 // Linears that read the same activations. These are rounded once for all that agree on how.
 #pragma once
 
+#include <algorithm>
+
 #include "adapters.h"
 #include "one_token.h"
 

@@ -19,8 +19,8 @@ struct StreamTasks {
   // Tasks of several streams are too coarse when they would leave threads idle for a tenth of a stage. So
   // many cores fill the memory bus with one stream each.
   static bool suit(i64 stage_units, i64 threads) {
-    return 10 * round_up(ceil_div(stage_units, threads), kStreams) <= 11 * ceil_div(stage_units, threads) ||
-           threads <= kFewThreads;
+    const i64 each = ceil_div(stage_units, threads);
+    return threads <= kFewThreads || (each >= 3 * kStreams && 10 * round_up(each, kStreams) <= 11 * each);
   }
 
   i64 count() const { return units - (kStreams - 1) * part; }

@@ -63,6 +63,9 @@ class Strip {
     upcoming.fetched += bytes;
   }
 
+  // Has a row-major float matrix work out only that many outputs, a multiple of 4.
+  void narrow(int rows) { dense_rows_ = rows; }
+
   i64 first_row() const { return first_row_; }
 
   // out[token][0..31] = the outputs with their bias. Those past the linear's last row hold no meaning.
@@ -149,7 +152,7 @@ class Strip {
         auto* tile = dtype == kF32   ? dense_tile<kF32, kTokens>
                      : dtype == kF16 ? dense_tile<kF16, kTokens>
                                      : dense_tile<kBF16, kTokens>;
-        tile(linear, first_row_, x + token * stride, stride, out + token * kStrip);
+        tile(linear, first_row_, dense_rows_, x + token * stride, stride, out + token * kStrip);
       });
     }
   }
@@ -160,6 +163,7 @@ class Strip {
   const u8 *weights_ = nullptr, *next_ = nullptr;
   i64 first_row_ = 0, blocks_ = 0, tiles_ = 0, panel_bytes_ = 0, panel_stride_ = 0;
   i64 next_bytes_ = 0, fetched_ = 0, step_ = 0;
+  int dense_rows_ = kStrip;
 };
 
 }  // namespace

@@ -85,7 +85,7 @@ class SublayerFrame {
       store(advance(target, t * stride), column, end, update);
     };
     auto fetch = [=](i64 t, i64 column) LB_LAMBDA {
-      if (!later) fetch_strip(residual, t * width + column);
+      if (!later) fetch_strip<false>(residual, t * width + column);
       fetch_strip(target, t * stride + column);
     };
     const bool adds_rows = later && !is_shard;

@@ -19,10 +19,3 @@ struct alignas(64) AmxShapes {
 #if defined(LB_AMX_STAND_IN)
 #include "amx_stand_in.h"
 #endif
-
-// gcc does not know that a tile load reads memory, and would move stores past it.
-#if defined(__GNUC__)
-#define LB_FINISH_STORES() asm volatile("" ::: "memory")
-#else
-#define LB_FINISH_STORES() (void)0
-#endif

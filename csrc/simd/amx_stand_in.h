@@ -2,7 +2,13 @@
 // CPU. It aborts where the processor would fault.
 #pragma once
 
+#include <atomic>
 #include <cstdio>
+
+// AMX gives the same bits as the vector kernels, so only this count shows a test which of them ran.
+extern "C" {
+LB_EXPORT std::atomic<std::int64_t> lb_amx_multiplies{0};
+}
 
 namespace lb {
 namespace {
@@ -53,6 +59,7 @@ class AmxStandIn {
     require(sums != a && sums != b && a != b, "two operands are one tile");
     require(rows(sums) == rows(a) && row_bytes(sums) == row_bytes(b) && row_bytes(a) == 4 * rows(b),
             "the operands' shapes do not agree");
+    lb_amx_multiplies.fetch_add(1, std::memory_order_relaxed);
     for (int m = 0; m < rows(sums); ++m)
       for (int k = 0; k < rows(b); ++k)
         for (int n = 0; n < row_bytes(sums) / 4; ++n)

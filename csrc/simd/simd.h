@@ -62,29 +62,28 @@ LB_INLINE float max_of(F a) {
   return reduce(a, [](F x, F y) LB_LAMBDA { return max(x, y); });
 }
 
-// Reduces kCount vectors to one, in which lane i has a part of vector(i / kLanesEach % kCount). That takes a
+// Reduces kCount vectors to one, in which lane i has a part of vectors[i / kLanesEach % kCount]. That takes a
 // quarter of the work of reducing each by itself.
-template <int kCount, int kLanesEach, int kFirst = 0, int kStep = 1, class Vector, class Op>
-LB_INLINE F fold(Vector vector, Op op) {
+template <int kCount, int kLanesEach, int kFirst = 0, int kStep = 1, class Op>
+LB_INLINE F fold(const F* vectors, Op op) {
   if constexpr (kStep == kCount) {
-    return vector(kFirst);
+    return load(reinterpret_cast<const float*>(
+        vectors + kFirst));  // gcc would copy a whole F in narrow pieces, which stalls its next load.
   } else {
     constexpr int kDistance = kStep * kLanesEach;
-    const F a = fold<kCount, kLanesEach, kFirst, 2 * kStep>(vector, op),
-            b = fold<kCount, kLanesEach, kFirst + kStep, 2 * kStep>(vector, op);
+    const F a = fold<kCount, kLanesEach, kFirst, 2 * kStep>(vectors, op),
+            b = fold<kCount, kLanesEach, kFirst + kStep, 2 * kStep>(vectors, op);
     return op(blend<kDistance>(a, b), swap_lanes<kDistance>(blend<kDistance>(b, a)));
   }
 }
 template <int kCount, int kLanesEach>
 LB_INLINE F fold_sums(const F* vectors) {
-  return fold<kCount, kLanesEach>([&](int i) LB_LAMBDA { return vectors[i]; },
-                                  [](F x, F y) LB_LAMBDA { return x + y; });
+  return fold<kCount, kLanesEach>(vectors, [](F x, F y) LB_LAMBDA { return x + y; });
 }
 // Lane i gets the sum, or the largest, of the lanes of vectors[i].
 LB_INLINE F sum_of_each(const F* vectors) { return fold_sums<kLanes, 1>(vectors); }
 LB_INLINE F max_of_each(const F* vectors) {
-  return fold<kLanes, 1>([&](int i) LB_LAMBDA { return vectors[i]; },
-                         [](F x, F y) LB_LAMBDA { return max(x, y); });
+  return fold<kLanes, 1>(vectors, [](F x, F y) LB_LAMBDA { return max(x, y); });
 }
 
 LB_INLINE F lane_indices() {

@@ -131,7 +131,7 @@ Sequence = _structure(
     recurrent_states=_POINTER, recurrent_state_count=_INT, rotaries=_POINTER, rotary_count=_INT, rotary_row=_INT,
     mask=Mask, cross_mask=Mask, visible=_POINTER, visible_count=_INT,
 )
-Stage = _structure("Stage", tasks=_INT, seconds=c_double, longest_seconds=c_double)
+Stage = _structure("Stage", tasks=_INT, seconds=c_double, serial_seconds=c_double)
 StageProfile = _structure("StageProfile", stages=POINTER(Stage), room=_INT, count=_INT)
 Step = _structure(
     "Step", sequences=POINTER(Sequence), sequence_count=_INT, ids=_POINTER, input=Array, output=Array, source=Array,

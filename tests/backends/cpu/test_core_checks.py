@@ -104,6 +104,18 @@ def test_levels_and_threads(function):
         assert status > 0 if function == "read_rate" else status == 0
 
 
+def test_a_profile():
+    stages = (header.Stage * 3)()
+    for calls, profile, reason in (
+        (Calls(), header.StageProfile(stages=stages, room=-1), "size"),
+        (Calls(), header.StageProfile(room=1), "null"),
+        (Calls(shards=True), header.StageProfile(stages=stages, room=2), "flag"),
+    ):
+        calls.assert_refused("step", reason, profile=ctypes.addressof(profile))
+    assert Calls().run("step", profile=ctypes.addressof(profile)) == 0
+    assert profile.count == 5 and [bool(each.tasks) for each in stages] == [True, True, False]
+
+
 @pytest.mark.parametrize("function", ["linear", "quantize", "gather"])
 def test_matrices(function):
     calls = Calls()

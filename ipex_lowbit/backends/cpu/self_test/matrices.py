@@ -38,6 +38,22 @@ def check(core: Core, samples: Samples) -> None:
             _check_lookup(core, format, matrix, sample.values)
         if format.has_native_quantizer:
             _check_quantizer(core, format, samples)
+    if core.level_name == "amx":
+        _check_amx(core, samples)
+
+
+def _check_amx(core: Core, samples: Samples) -> None:
+    """Long rows and several tiles of tokens must give the very bits that the vector kernels give for fewer tokens."""
+    shape, tokens, few = (40, 420), 37, 15
+    x, dtype = samples.uniform(-1, 1, tokens, shape[1]), header.DTYPES[torch.float32]
+    scales = {"input_scale": samples.uniform(1, 1, shape[1]), "static_scale": samples.uniform(0, 0, 1)}
+    for format in (FORMATS[name] for name in ("sym_int8", "asym_int4", "w8a8")):
+        packed = samples.matrix(format, *shape).packed
+        matrix = structs.packed_matrix(format, packed, shape, None, scales if format.scales_inputs else {})
+        whole, apart, what = *unwritten(2, tokens, shape[0], dtype=torch.float32), f"the {format} matmul on AMX"
+        for given, y in ((x, whole), *zip(x.split(few), apart.split(few), strict=True)):
+            require_done(core.linear(1, matrix, given.data_ptr(), y.data_ptr(), dtype, len(given)), what)
+        require_close(whole, apart.double(), 0, what)
 
 
 class _Activations:
