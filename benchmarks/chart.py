@@ -6,7 +6,7 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-COLOURS = {"sym": "#0068b5", "llama.cpp": "#e08e2b", "stock": "#999999"}
+COLOURS = {"sym": "#0068b5", "llama.cpp": "#e08e2b", "ik_llama.cpp": "#a8532e", "stock": "#999999"}
 
 
 def main() -> None:
@@ -18,13 +18,14 @@ def main() -> None:
     sizes = list(dict.fromkeys(row["model"] for row in rows))
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "fixed", "font.size": 10})
     figure, axes = plt.subplots(
-        len(sizes), 2, figsize=(9, 2 * len(sizes)), sharey=True, squeeze=False, layout="constrained"
+        len(sizes), 2, figsize=(9, 2.4 * len(sizes)), sharey=True, squeeze=False, layout="constrained"
     )
     for size, pair in zip(sizes, axes, strict=True):
         shown = [row for row in rows if row["model"] == size][::-1]
         labels = [row["engine"].replace("sym_", "ipex_lowbit sym_") for row in shown]
         colours = [
-            next(colour for start, colour in COLOURS.items() if row["engine"].startswith(start)) for row in shown
+            next((colour for start, colour in COLOURS.items() if row["engine"].startswith(start)), "#666666")
+            for row in shown
         ]
         for phase, panel in zip(("prefill", "decode"), pair, strict=True):
             bars = panel.barh(labels, [row[phase] for row in shown], color=colours)

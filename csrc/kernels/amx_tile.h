@@ -121,7 +121,6 @@ LB_INLINE void amx_blocks(const u8* weights, i64 panel_stride, i64 blocks, const
 template <class Codec>
 LB_NOINLINE void amx_tile(const u8* weights, i64 panel_stride, i64 blocks, const RoundedBlock* x, i64 tokens,
                           float* out, Ahead ahead) {
-  LB_COMPILER_FENCE();  // gcc does not know that a tile load reads memory.
   if constexpr (Codec::kRowScale) {
     amx_rows<Codec>(weights, panel_stride, blocks, x, tokens, out, ahead);
   } else {

@@ -21,7 +21,7 @@ constexpr float kBias = 3 << 22;
 struct RoundedBlock {
   std::int8_t codes[kBlockCols];
   float scale;   // It has 22 significant bits, so that `unbias` is exact.
-  float unbias;  // -kBias * scale
+  float unbias;  // -kBias * scale. Inputs beyond 3e33 overflow it, and then count as infinite.
   union {
     std::int32_t offset;  // Any bias, and -zero * (sum of codes), which cancels the weights' zero point.
     float sum;            // scale * (sum of codes), for weights with a minimum instead

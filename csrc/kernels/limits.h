@@ -34,6 +34,7 @@ inline double read_rate(const void* data, i64 bytes, int threads) {
 }
 
 // Returns the rate of the 4-bit matmul's multiply-adds alone, with no loads, scales or conversions.
+// At the AMX level too, it is that of the vector unit.
 inline double multiply_rate(int threads) {
   constexpr int kChains = kManyRegisters ? 12 : 4;
   constexpr i64 kRounds = 1 << 20;

@@ -132,9 +132,10 @@ def test_patch_embedding_is_a_matmul(monkeypatch):
 @pytest.mark.parametrize("family", ["siglip", "siglip2"])
 def test_the_pooling_head_projects_no_token(family, monkeypatch):
     (model, stock), given = exact(family), tiny.inputs(family)
-    expected = stock(**given).pooler_output
+    pooled = "image_embeds" if family == "siglip" else "pooler_output"
+    expected = stock(**given)[pooled]
     monkeypatch.setattr(nn.functional, "multi_head_attention_forward", None)
-    assert error(model(**given).pooler_output, expected) < EXACT
+    assert error(model(**given)[pooled], expected) < EXACT
 
 
 class TestMllama:
