@@ -66,7 +66,7 @@ def test_the_bits_of_the_vector_kernels(name, cols, rows, tokens):
 )
 def test_layers(family, overrides):
     """Formats with and without tiles share a stage, and many threads start an expert's tokens inside a tile."""
-    model = optimize_model(tiny.build(family, num_hidden_layers=1), "sym_int4", overrides=overrides).model
+    model = optimize_model(tiny.build(family), "sym_int4", overrides=overrides).model
     x = torch.randn(280, 1, 72)
 
     def run(rows):
