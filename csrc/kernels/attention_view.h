@@ -38,8 +38,7 @@ struct AttentionView {
   }
 
   Rotation rope_at(i64 token) const {
-    const bool has_rope = op.rope && !op.cross && sequence.rotary_count;
-    return Rotation(op, has_rope ? sequence.rotaries + op.rotary : nullptr, sequence.rotary_row + token);
+    return Rotation(op, has_rope() ? sequence.rotaries + op.rotary : nullptr, sequence.rotary_row + token);
   }
 
   // Calls body(row, token, head's number) on `count` rows, counted from `first_row`.
@@ -55,6 +54,7 @@ struct AttentionView {
   LB_NOINLINE void prepare_queries(i64 kv_head, i64 first_row, i64 count, float* out) const {
     for (i64 row = first_row, end = first_row + count; row < end;) {
       const i64 token = row / group, last = lesser(end, (token + 1) * group);
+      if (token + kAhead < sequence.tokens) fetch_token(token + kAhead, kv_head);
       const Rotation rope = rope_at(token);
       for (; row < last; ++row, out += cache.query_dim) {
         read_row(out, floats(head(token, kv_head * group + row - token * group)), op.head_dim);
@@ -111,6 +111,18 @@ struct AttentionView {
   }
 
  private:
+  static constexpr i64 kAhead = 2;
+
+  bool has_rope() const { return op.rope && !op.cross && sequence.rotary_count; }
+
+  LB_INLINE void fetch_token(i64 token, i64 kv_head) const {
+    fetch_row(floats(head(token, kv_head * group)), group * (1 + op.gated) * op.head_dim);
+    if (!has_rope()) return;
+    const Rotary& rotary = sequence.rotaries[op.rotary];
+    for (Array angles : {rotary.cos, rotary.sin})
+      fetch_row(advance(angles, (sequence.rotary_row + token) * rotary.dim), rotary.dim);
+  }
+
   // How many past tokens lie outside a window.
   i64 out_of(i64 window) const { return window ? greater(0, sequence.past - (window - 1)) : 0; }
 };

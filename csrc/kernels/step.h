@@ -69,7 +69,11 @@ class Parts {
     } else {
       const Sublayer& sublayer = stack_.sublayers[part_ - 1];
       auto frame = [&](Array row_scale) {
-        SublayerFrame made(sublayer, rows_, stack_.width, tokens_, row_scale);
+        const i64 skipped = unread_tokens(sublayer);
+        HiddenRows rows = rows_;
+        for (Array* each : {&rows.op_input, &rows.residual, &rows.target})
+          *each = lb::advance(*each, skipped * stack_.width);
+        SublayerFrame made(sublayer, rows, stack_.width, tokens_ - skipped, row_scale);
         if (team && waits_for_weights(tokens_)) made.next_reads = next_reads(*team);
         return made;
       };
@@ -119,6 +123,18 @@ class Parts {
   }
 
  private:
+  // A last feed-forward leaves nothing in a state, so it skips the tokens before the first whose logits are
+  // wanted.
+  i64 unread_tokens(const Sublayer& sublayer) const {
+    const bool is_plain =
+        (sublayer.op == kExperts || (sublayer.op == kMlp && !sublayer.mlp->takes_layer_input)) &&
+        !sublayer.is_shard && !rows_.is_joined && !step_.mlp_row_scale.data;
+    if (part_ < stack_.sublayer_count || step_.output.data || !is_plain) return 0;
+    i64 first = tokens_ - 1;
+    for (i64 i = 0; i < step_.logit_count; ++i) first = lesser(first, step_.logit_tokens[i]);
+    return first;
+  }
+
   // Also fetches the weights of the next norm, which are too small to be worth a stream.
   Upcoming next_reads(const Team& team) const {
     const bool is_last = part_ == stack_.sublayer_count;

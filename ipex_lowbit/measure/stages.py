@@ -4,6 +4,8 @@ import ctypes
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
+
 from ..backends.cpu import NativeRunner, header
 from ..engine import Feed, Sequence
 from ..fusion.model import model_plan
@@ -32,7 +34,10 @@ class _Profiler(NativeRunner):
         self.profile = header.StageProfile(stages=(header.Stage * _MOST_STAGES)(), room=_MOST_STAGES)
 
     def run(self, step: header.Step, threads: int) -> int:
-        step.profile = ctypes.pointer(self.profile)
+        # With its output asked for, the last layer does as much as any other.
+        tokens = sum(each.tokens for each in step.sequences[: step.sequence_count])
+        output = torch.empty(tokens, self.struct.width, dtype=self.stack.dtype, device="cpu")
+        step.output.data, step.profile = output.data_ptr(), ctypes.pointer(self.profile)
         return super().run(step, self.threads)
 
 

@@ -104,6 +104,17 @@ def test_levels_and_threads(function):
         assert status > 0 if function == "read_rate" else status == 0
 
 
+@pytest.mark.parametrize("experts", [None, "plain"])
+def test_the_last_feed_forward_skips_the_tokens_without_logits(experts):
+    calls, stages, last = Calls(whole_model=True, experts=experts), (header.Stage * 32)(), ctypes.c_int64(2)
+    profile = header.StageProfile(stages=stages, room=32)
+    assert calls.run("step", profile=ctypes.addressof(profile)) == 0
+    expected, several = calls.y[2].clone(), profile.count
+    changes = {"logit_tokens": ctypes.addressof(last), "logit_count": 1, "profile": ctypes.addressof(profile)}
+    assert calls.run("step", **changes) == 0 and torch.equal(calls.y[0], expected)
+    assert not experts or profile.count < several  # One token's experts have fewer stages.
+
+
 def test_a_profile():
     stages = (header.Stage * 3)()
     for calls, profile, reason in (
