@@ -205,11 +205,16 @@ inline bool request_amx() {
 #endif
 }
 
-// Measured on AMD only. Elsewhere that hint may bypass the hardware prefetcher, so the plain one is used.
-inline bool prefetch_once_is_fast() {
-  static const bool fast = cpu_features().amd;
-  return fast;
+inline bool is_amd() {
+  static const bool amd = cpu_features().amd;
+  return amd;
 }
+
+// Measured on AMD only. Elsewhere that hint may bypass the hardware prefetcher, so the plain one is used.
+inline bool prefetch_once_is_fast() { return is_amd(); }
+
+// AMD's cores have two vector units beside those that multiply, so a few masks and shifts cost them no time.
+inline bool has_spare_vector_units() { return is_amd(); }
 
 // Asks for huge pages within that memory, where the system has them.
 inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] std::uintptr_t bytes) {

@@ -10,7 +10,8 @@ namespace lb {
 namespace {
 
 // The tokens that one pass over the weights serves: as many as have their sums in registers, or in AMX's.
-constexpr int kTileTokens = kManyRegisters ? 6 : 4, kAmxTokens = 16;
+// Integer tiles have kDotTokens.
+constexpr int kFloatTokens = kManyRegisters ? 6 : 4, kAmxTokens = 16;
 // The most tokens whose outputs are used together, while they are in the first-level cache.
 constexpr int kBatchTokens = kLanes;
 
@@ -77,7 +78,7 @@ class Input {
   }
 
   // An input may take the room of this many tokens more than it has.
-  static i64 spare_tokens(const Arena& arena) { return arena.has_amx() ? kAmxTokens : kTileTokens; }
+  static i64 spare_tokens(const Arena& arena) { return arena.has_amx() ? kAmxTokens : kDotTokens; }
 
   void allocate(Arena& arena, i64 tokens, bool is_private) {
     may_use_amx_ = arena.has_amx() && kind_ != kFloats && kind_ != kPerHalf;
@@ -229,7 +230,8 @@ class Input {
  private:
   i64 tile_for(i64 tokens) const {
     if (may_use_amx_ && tokens >= kAmxTokens) return kAmxTokens;
-    return greater(1, ceil_div(tokens, greater(1, ceil_div(tokens, kTileTokens))));
+    const i64 tiles = ceil_div(tokens, kind_ == kFloats ? kFloatTokens : kDotTokens);
+    return tiles ? ceil_div(tokens, tiles) : 1;
   }
 
   LB_INLINE bool flipped() const { return kBytesSaturate && flipped_; }

@@ -9,7 +9,7 @@ namespace {
 // Tokens pass through the matmuls in equal chunks, small enough for their activations to stay in cache.
 constexpr i64 kMostChunkTokens = 264;
 constexpr i64 chunk_size(i64 tokens, i64 most = kMostChunkTokens) {
-  return tokens <= most ? tokens : round_up(ceil_div(tokens, ceil_div(tokens, most)), kTileTokens);
+  return tokens <= most ? tokens : round_up(ceil_div(tokens, ceil_div(tokens, most)), kDotTokens);
 }
 
 // Calls fill(token) to put each token into `readers`, and then runs tasks that multiply them. Private inputs
@@ -55,7 +55,7 @@ inline Upcoming strip_reads(const Linear& linear, i64 first_row) {
 }
 
 // So few tokens do not hide the time that their weights take to arrive.
-constexpr bool waits_for_weights(i64 tokens) { return tokens < kExpandFrom; }
+constexpr bool waits_for_weights(i64 tokens) { return tokens < 24; }
 
 // What this thread will read first when these linears project that many tokens.
 inline Upcoming first_reads(const Team& team, const Linear* linears, i64 count, i64 tokens) {

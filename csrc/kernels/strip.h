@@ -6,15 +6,20 @@
 namespace lb {
 namespace {
 
-// From this many tokens on, decoding a strip once is cheaper than decoding it in every tile.
-constexpr i64 kExpandFrom = 24;
-
 // The codecs that are cheap enough to decode in a tile of several tokens. The others do so for one token
 // only.
 template <class Codec>
 constexpr bool kDecodesInTile =
     !Codec::kInteger || std::is_same_v<Codec, Uniform<4, false>> ||
     std::is_same_v<Codec, Uniform<8, false>> || std::is_same_v<Codec, W8A8> || std::is_same_v<Codec, Rot4>;
+
+// Whether decoding a strip once is cheaper than decoding it in every tile of that many tokens.
+template <class Codec>
+bool is_worth_expanding(i64 tokens) {
+  if (Codec::kBits == 8) return false;
+  if (std::is_same_v<Codec, Uniform<4, false>> && kManyRegisters && has_spare_vector_units()) return false;
+  return tokens >= 24;
+}
 
 constexpr i64 strips_in(i64 rows) { return ceil_div(rows, kStrip); }
 
@@ -40,8 +45,8 @@ class Strip {
       weights_ = panel_of<Codec>(linear, first_row / kLanes);
       panel_stride_ = first_row + kLanes < linear.rows ? panel_bytes_ : 0;  // An odd panel is computed twice.
       if constexpr (Codec::kInteger) {
-        if (!kDecodesInTile<Codec> || (!Codec::kRowScale && (tokens >= kExpandFrom || input.is_for_amx())))
-          return expand<Codec>(scratch);
+        const bool is_readable = input.is_for_amx() ? kHoldsBytes<Codec> : kDecodesInTile<Codec>;
+        if (!is_readable || is_worth_expanding<Codec>(tokens)) return expand<Codec>(scratch);
       }
       if constexpr (kDecodesInTile<Codec>) multiply_ = &Strip::multiply_packed<Codec>;
     });
@@ -125,7 +130,7 @@ class Strip {
         return amx_tile<Codec>(weights_, panel_stride_, blocks_, input.blocks(token), tokens, out,
                                next_share(2));
     }
-    with_count<kTileTokens>(tokens, [&](auto count) {
+    with_count<(Codec::kInteger ? kDotTokens : kFloatTokens)>(tokens, [&](auto count) {
       constexpr int kTokens = decltype(count)::value, kPanels = kManyRegisters ? 2 : 1;
       for (int p = 0; p < 2; p += kPanels) {
         const u8* panel = weights_ + p * panel_stride_;
@@ -145,8 +150,8 @@ class Strip {
     const i64 stride = input_->stride();
     const float* x = input_->row(first_token);
     if (linear.transposed) return transposed_tile(linear, first_row_, x, stride, tokens, out);
-    for (i64 token = 0; token < tokens; token += kTileTokens) {
-      with_count<kTileTokens>(tokens - token, [&](auto count) {
+    for (i64 token = 0; token < tokens; token += kFloatTokens) {
+      with_count<kFloatTokens>(tokens - token, [&](auto count) {
         constexpr int kTokens = decltype(count)::value;
         const DType dtype = linear.weight.dtype;
         auto* tile = dtype == kF32   ? dense_tile<kF32, kTokens>

@@ -168,6 +168,7 @@ LB_INLINE I bytes_lookup(const u8* table, I index) {
 #if defined(LB_LEVEL_avx_vnni)
 
 constexpr bool kBytesSaturate = false;
+constexpr int kDotTokens = 6;
 constexpr int dot_class(int) { return 255; }
 
 template <int kMaxCode>
@@ -186,6 +187,7 @@ using NarrowDot = Dot<64>;
 #else
 
 constexpr bool kBytesSaturate = true;
+constexpr int kDotTokens = 4;
 constexpr int dot_class(int max_code) {
   return max_code <= 16 ? 16 : max_code <= 32 ? 32 : max_code <= 64 ? 64 : max_code <= 128 ? 128 : 255;
 }

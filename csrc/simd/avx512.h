@@ -120,6 +120,7 @@ LB_INLINE I bytes_lookup(const u8* table, I index) {
 }
 
 constexpr bool kBytesSaturate = false;
+constexpr int kDotTokens = 8;
 constexpr int dot_class(int) { return 255; }
 
 template <int kMaxCode>

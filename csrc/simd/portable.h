@@ -216,6 +216,8 @@ LB_NOINLINE void add_products(I& sum, const I& codes, std::uint32_t x) {
 
 // This is true where codes above 128 need `add_flipped`, which kernels/inputs.h explains.
 constexpr bool kBytesSaturate = false;
+// The tokens in a tile of `Dot`s. Their integer sums fit in the registers.
+constexpr int kDotTokens = 4;
 // Returns the largest code that `Dot` handles in the same way as `max_code`.
 constexpr int dot_class(int) { return 255; }
 
