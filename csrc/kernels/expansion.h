@@ -30,6 +30,21 @@ struct Expansion {
     return streams.count() + strips_in(op.down.cols) - streams.units;
   }
 
+  static Upcoming first_reads(const Team& team, const Mlp& op, i64 tokens) {
+    const Upcoming adapter = first_adapter_reads(team, 1 + (op.gate_kind == kOwnGate),
+                                                 [&](i64 i) -> const Linear& { return i ? op.gate : op.up; });
+    if (adapter.streams) return adapter;
+    if (tokens > 1) {
+      const i64 strips = strips_in(op.down.cols), strip = team.first_task(strips);
+      if (strip >= strips) return {};
+      return strip_reads(op.gate_kind == kOwnGate ? op.gate : op.up, first_row_of(op, strip));
+    }
+    const StreamTasks streams = stream_tasks(op, team.shares());
+    const i64 task = team.first_task(one_token_tasks(op, streams));
+    if (task >= streams.count()) return {};
+    return panels_of(op, streams.first_unit(task), streams.step(task), 0, 0).upcoming(op.up);
+  }
+
   void run_one_token(StreamTasks streams, i64 task) const {
     task < streams.count() ? expand_streams(streams.first_unit(task), streams.step(task))
                            : run(streams.first_unit(task), {0, 1});
@@ -42,7 +57,7 @@ struct Expansion {
     const int first_reader = gate == kOwnGate;
     // The second half of a packed gate and up projection may start inside a panel.
     const i64 skip = gate == kPackedGate ? width % kLanes : 0;
-    const i64 first_row = gate == kInterleavedGate ? 2 * first : first,
+    const i64 first_row = first_row_of(op, strip),
               second_row = gate == kInterleavedGate ? first_row + (first_row + kStrip < op.up.rows) * kStrip
                            : gate == kPackedGate    ? width + first - skip
                                                     : first;
@@ -69,19 +84,28 @@ struct Expansion {
   }
 
  private:
+  static i64 first_row_of(const Mlp& op, i64 strip) {
+    return (op.gate_kind == kInterleavedGate ? 2 : 1) * strip * kStrip;
+  }
+
+  // One half of one of the two strips that make a strip of results, in streams that are `step` results'
+  // strips apart.
+  static PanelStreams panels_of(const Mlp& op, i64 strip, i64 step, int matrix, int half) {
+    const i64 second = op.gate_kind == kInterleavedGate ? kStrip
+                       : op.gate_kind == kPackedGate    ? op.down.cols
+                                                        : 0;
+    return {(first_row_of(op, strip) + matrix * second) / kLanes + half, first_row_of(op, step) / kLanes};
+  }
+
   // Does for one token what `run` does, on one strip of each stream.
   void expand_streams(i64 strip, i64 step) const {
     alignas(64) float outputs[2][kStreams * kStrip];
     const bool interleaved = op.gate_kind == kInterleavedGate;
     const int count = step ? kStreams : 1;
     for (int matrix = 0; matrix < (op.gate_kind == kNoGate ? 1 : 2); ++matrix) {
-      const i64 first_panel = interleaved                   ? 4 * strip + 2 * matrix
-                              : op.gate_kind == kPackedGate ? 2 * strip + matrix * op.down.cols / kLanes
-                                                            : 2 * strip;
       for (int half = 0; half < 2; ++half) {
         float sums[kStreams * kLanes];
-        up.one_token(op.gate_kind == kOwnGate ? matrix : 0,
-                     {first_panel + half, (interleaved ? 4 : 2) * step}, sums);
+        up.one_token(op.gate_kind == kOwnGate ? matrix : 0, panels_of(op, strip, step, matrix, half), sums);
         for (int s = 0; s < count; ++s)
           store(outputs[matrix] + s * kStrip + half * kLanes, load(sums + s * kLanes));
       }

@@ -178,7 +178,7 @@ class ExpertsSublayer {
     const StreamTasks streams = Expansion::stream_tasks(op_.first, team.shares(), op_.top_k);
     const bool down_has_streams = StreamTasks::suit(op_.top_k * panels_in(width_), team.shares());
     const i64 up_tasks = Expansion::one_token_tasks(op_.first, streams),
-              down_tasks = Multiplier::one_token_tasks(op_.first.down, down_has_streams);
+              down_tasks = one_token_units(op_.first.down, down_has_streams);
     auto put_normed = [&](i64) { up_.put(0, frame_.normed(0)); };
     for_each_task(team, up_, 1, put_normed, op_.top_k * up_tasks, [&](i64 task) {
       const Mlp own = expert(chosen(task / up_tasks).expert);

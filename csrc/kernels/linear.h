@@ -1,7 +1,7 @@
 // Whole matmuls, shared out over a team strip by strip.
 #pragma once
 
-#include "readers.h"
+#include "units.h"
 
 namespace lb {
 namespace {
@@ -33,48 +33,6 @@ void for_each_task(Team& team, const Readers& readers, i64 tokens, Fill fill, i6
         task(index);
       },
       finish);
-}
-
-template <class Linears>
-bool streams_suit(i64 count, Linears linears, i64 threads) {
-  i64 panels = 0;
-  for (int i = 0; i < count; ++i) panels += panels_in(linears(i).rows);
-  return StreamTasks::suit(panels, threads);
-}
-
-// The strip from that row on.
-inline Upcoming strip_reads(const Linear& linear, i64 first_row) {
-  constexpr i64 kMostBytes = 144 << 10;
-  Upcoming strip;
-  with_codec(linear.format, [&](auto codec) {
-    const i64 bytes =
-        lesser(2, panels_in(linear.rows - first_row)) * panel_bytes<decltype(codec)>(linear.cols);
-    strip = {panel_of<decltype(codec)>(linear, first_row / kLanes), 1, 0, lesser(kMostBytes, bytes)};
-  });
-  return strip;
-}
-
-// So few tokens do not hide the time that their weights take to arrive.
-constexpr bool waits_for_weights(i64 tokens) { return tokens < 24; }
-
-// What this thread will read first when these linears project that many tokens.
-inline Upcoming first_reads(const Team& team, const Linear* linears, i64 count, i64 tokens) {
-  if (!waits_for_weights(tokens)) return {};
-  auto linear = [&](i64 i) -> const Linear& { return linears[i]; };
-  const Upcoming adapter = first_adapter_reads(team, count, linear);
-  if (adapter.streams) return adapter;
-  const bool has_streams = streams_suit(count, linear, team.shares());
-  auto tasks_of = [&](i64 i) {
-    return tokens > 1 ? StreamTasks(strips_in(linears[i].rows), false)
-                      : StreamTasks(panels_in(linears[i].rows), has_streams);
-  };
-  i64 tasks = 0;
-  for (i64 i = 0; i < count; ++i) tasks += tasks_of(i).count();
-  for (i64 i = 0, task = team.first_task(tasks); i < count; task -= tasks_of(i++).count())
-    if (task < tasks_of(i).count())
-      return tokens > 1 ? strip_reads(linears[i], task * kStrip)
-                        : PanelStreams::of_task(tasks_of(i), task).upcoming(linears[i]);
-  return {};
 }
 
 // Fetches a strip's worth of a row. No hardware prefetcher follows a strip from one token's row to the next.
@@ -116,11 +74,6 @@ class Multiplier {
     });
   }
 
-  static i64 one_token_tasks(const Linear& linear, bool has_streams) {
-    return linear.format == kDense ? ceil_div(linear.rows, dense_task_rows(linear, has_streams))
-                                   : StreamTasks(panels_in(linear.rows), has_streams).count();
-  }
-
   // The outputs go sixteen at a time to emit(row, end, sums), where those from row `end` on have no meaning.
   template <class Emit>
   LB_INLINE void multiply_one(const Readers& readers, int index, bool has_streams, i64 task,
@@ -147,30 +100,20 @@ class Multiplier {
   template <class Fill, class Emit, class Fetch, class Finish = Nothing>
   void project(Team& team, const Readers& readers, i64 tokens, Fill fill, Emit emit, Fetch fetch,
                Finishing<Finish> finish = {}) const {
-    auto linear_at = [&](int index) -> const Linear& { return readers.linear(index); };
-    const bool is_one = tokens == 1,
-               has_streams = is_one && streams_suit(readers.count(), linear_at, team.shares());
-    auto units_of = [&](int index) {
-      const Linear& linear = readers.linear(index);
-      return is_one ? one_token_tasks(linear, has_streams) : strips_in(linear.rows);
-    };
-    i64 units = 0;
-    for (int index = 0; index < readers.count(); ++index) units += units_of(index);
-    const StripTasks tasks(units, tokens, is_one ? 1 : readers.batch(), team.shares());
+    const Units units(
+        readers.count(), [&](i64 index) -> const Linear& { return readers.linear(index); }, tokens,
+        team.shares());
+    const StripTasks tasks(units.count(), tokens, tokens == 1 ? 1 : readers.batch(), team.shares());
     auto run = [&](i64 task) {
-      int index = 0;
-      i64 unit = tasks.strip(task), column = 0;
-      for (; unit >= units_of(index); ++index) {
-        unit -= units_of(index);
-        column += readers.linear(index).rows;
-      }
-      const i64 end = column + readers.linear(index).rows;
+      const UnitPlace place = units.find(tasks.strip(task));
+      const int index = place.linear;
+      const i64 unit = place.unit, column = place.first_column, end = column + readers.linear(index).rows;
       auto emit_row = [=](i64 token, i64 row, F sums) LB_LAMBDA { emit(token, column + row, end, sums); };
       auto emit_one = [=](i64 row, i64 last, F sums)
                           LB_LAMBDA { emit(0, column + row, column + last, sums); };
-      if (is_one) return multiply_one(readers, index, has_streams, unit, emit_one);
+      if (tokens == 1) return multiply_one(readers, index, units.has_streams(), unit, emit_one);
       Strip own = strip(readers, index, unit * kStrip, tasks.tokens(task).count);
-      if (unit + 1 == units_of(index) && index + 1 < readers.count() &&
+      if (unit + 1 == units.in(index) && index + 1 < readers.count() &&
           readers.linear(index + 1).format == readers.linear(index).format)
         own.precede(readers.linear(index + 1), 0);
       if (team.is_last_task(task, tasks.count())) own.precede(team.upcoming);
@@ -191,11 +134,6 @@ class Multiplier {
   }
 
  private:
-  // A router has few rows, and many threads would wait for them.
-  static int dense_task_rows(const Linear& linear, bool has_streams) {
-    return has_streams || linear.transposed ? kStrip : 4;
-  }
-
   i64 slot_bytes_ = 0;
   u8* scratch_ = nullptr;
 };

@@ -22,22 +22,6 @@ class MlpSublayer {
     if (op.output_gate) gains_ = arena.take<float>(frame.chunk);
   }
 
-  static Upcoming first_reads(const Team& team, const Mlp& op, i64 tokens) {
-    const Upcoming adapter = first_adapter_reads(team, 1 + (op.gate_kind == kOwnGate),
-                                                 [&](i64 i) -> const Linear& { return i ? op.gate : op.up; });
-    if (adapter.streams) return adapter;
-    if (tokens > 1) {
-      const i64 row = team.first_task(strips_in(op.down.cols)) * kStrip;
-      if (row >= op.down.cols) return {};
-      return strip_reads(op.gate_kind == kOwnGate ? op.gate : op.up,
-                         op.gate_kind == kInterleavedGate ? 2 * row : row);
-    }
-    const StreamTasks streams = Expansion::stream_tasks(op, team.shares());
-    const i64 task = team.first_task(Expansion::one_token_tasks(op, streams));
-    if (task >= streams.count()) return {};
-    return PanelStreams{2 * streams.first_unit(task), 2 * streams.step(task)}.upcoming(op.up);
-  }
-
   i64 units() const { return frame_.chunks(); }
   double multiplies() const { return 3. * double(frame_.tokens) * double(width_) * double(op_.up.cols); }
 

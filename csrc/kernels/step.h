@@ -147,7 +147,7 @@ class Parts {
       case kAttention:
         return AttentionSublayer::first_reads(team, *next.attention, tokens_);
       case kMlp:
-        return MlpSublayer::first_reads(team, *next.mlp, tokens_);
+        return Expansion::first_reads(team, *next.mlp, tokens_);
       case kDeltaNet:
         return RecurrentSublayer<DeltaNetMixer>::first_reads(team, *next.delta_net, tokens_);
       case kShortConv:

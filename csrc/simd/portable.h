@@ -214,7 +214,7 @@ LB_NOINLINE void add_products(I& sum, const I& codes, std::uint32_t x) {
                 (std::int32_t(b.v[i]) >> 16) + (std::int32_t(b.v[i] << 16) >> 16);
 }
 
-// This is true where codes above 128 need `add_flipped`, which kernels/inputs.h explains.
+// This is true where codes above 128 need `add_flipped`, which kernels/rounding.h explains.
 constexpr bool kBytesSaturate = false;
 // The tokens in a tile of `Dot`s. Their integer sums fit in the registers.
 constexpr int kDotTokens = 4;
