@@ -106,13 +106,18 @@ def test_levels_and_threads(function):
 
 @pytest.mark.parametrize("experts", [None, "plain"])
 def test_the_last_feed_forward_skips_the_tokens_without_logits(experts):
-    calls, stages, last = Calls(whole_model=True, experts=experts), (header.Stage * 32)(), ctypes.c_int64(2)
+    calls, stages = Calls(whole_model=True, experts=experts), (header.Stage * 32)()
     profile = header.StageProfile(stages=stages, room=32)
-    assert calls.run("step", profile=ctypes.addressof(profile)) == 0
-    expected, several = calls.y[2].clone(), profile.count
-    changes = {"logit_tokens": ctypes.addressof(last), "logit_count": 1, "profile": ctypes.addressof(profile)}
-    assert calls.run("step", **changes) == 0 and torch.equal(calls.y[0], expected)
-    assert not experts or profile.count < several  # One token's experts have fewer stages.
+    assert calls.run("step") == 0
+    expected = calls.y.clone()
+
+    def tasks_for(token):
+        wanted = ctypes.c_int64(token)
+        changes = {"logit_tokens": ctypes.addressof(wanted), "logit_count": 1, "profile": ctypes.addressof(profile)}
+        assert calls.run("step", threads=8, **changes) == 0 and torch.equal(calls.y[0], expected[token])
+        return [each.tasks for each in stages[: profile.count]]
+
+    assert tasks_for(2) != tasks_for(0)  # Eight threads cut one token's matmuls finer than three tokens'.
 
 
 def test_a_profile():

@@ -157,7 +157,7 @@ def test_a_token_depends_on_neither_its_neighbours_nor_the_threads(level, name):
     try:
         for count in (1, 3, 67):
             torch.set_num_threads(count)
-            for size in (1, 5):
+            for size in range(1, 10):  # Every height of tile.
                 torch.testing.assert_close(
                     torch.cat([linear(part) for part in x.split(size)]), whole, rtol=0, atol=0, equal_nan=True
                 )

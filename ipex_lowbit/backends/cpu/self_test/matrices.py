@@ -12,8 +12,8 @@ from .samples import UNROUNDED, Matrix, Samples, require_close, require_done, un
 
 # Five panels are one task of the one-token matmul and two left over. The last panel and the last block are partial.
 _SHAPE = _ROWS, _COLS = 72, 72
-# Each height of a tile is a kernel of its own, and from 24 tokens on the weights are decoded in advance.
-_TOKENS = (1, 2, 3, 4, 5, 6, 25)
+# Each height of a tile is a kernel of its own, and from 24 tokens on most weights are decoded in advance.
+_TOKENS = (*range(1, 9), 31)
 _SUM_ERROR = 2e-6  # The error of a float32 sum, against the sum of its terms' sizes.
 # Candidates of the scale search that tie leave errors up to 8% apart, once the scale is rounded to fp16.
 _TIE = 0.1
