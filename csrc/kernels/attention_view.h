@@ -111,7 +111,7 @@ struct AttentionView {
   }
 
  private:
-  static constexpr i64 kAhead = 2;
+  static constexpr i64 kAhead = 2;  // Queries are fetched this many tokens before they are prepared.
 
   bool has_rope() const { return op.rope && !op.cross && sequence.rotary_count; }
 

@@ -88,8 +88,8 @@ struct Expansion {
     return (op.gate_kind == kInterleavedGate ? 2 : 1) * strip * kStrip;
   }
 
-  // One half of one of the two strips that make a strip of results, in streams that are `step` results'
-  // strips apart.
+  // A gated strip of results comes from two strips of weights, and `matrix` says which. These are the panels
+  // that hold one `half` of it, for the results' strips `strip`, `strip + step` and so on.
   static PanelStreams panels_of(const Mlp& op, i64 strip, i64 step, int matrix, int half) {
     const i64 second = op.gate_kind == kInterleavedGate ? kStrip
                        : op.gate_kind == kPackedGate    ? op.down.cols

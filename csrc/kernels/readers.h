@@ -59,9 +59,10 @@ class Readers {
 
   // How many tokens make whole tiles, for the input with the highest.
   i64 batch() const {
-    i64 tokens = 1;
-    for (int i = 0; i < count_; ++i) tokens = greater(tokens, input(i).batch());
-    return tokens;
+    int highest = 0;
+    for (int i = 1; i < count_; ++i)
+      if (input(i).tile() > input(highest).tile()) highest = i;
+    return input(highest).batch();
   }
 
   // Calls body(batch) on one batch of the tokens after another. Only there may strips be multiplied.

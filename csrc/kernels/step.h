@@ -69,12 +69,12 @@ class Parts {
     } else {
       const Sublayer& sublayer = stack_.sublayers[part_ - 1];
       auto frame = [&](Array row_scale) {
-        const i64 skipped = unread_tokens(sublayer);
+        const i64 skipped = unread_tokens(part_);
         HiddenRows rows = rows_;
         for (Array* each : {&rows.op_input, &rows.residual, &rows.target})
-          *each = lb::advance(*each, skipped * stack_.width);
+          if (each->data) *each = lb::advance(*each, skipped * stack_.width);
         SublayerFrame made(sublayer, rows, stack_.width, tokens_ - skipped, row_scale);
-        if (team && waits_for_weights(tokens_)) made.next_reads = next_reads(*team);
+        if (team) made.next_reads = next_reads(*team);
         return made;
       };
       if (is_summing_) {
@@ -124,12 +124,14 @@ class Parts {
 
  private:
   // A last feed-forward leaves nothing in a state, so it skips the tokens before the first whose logits are
-  // wanted.
-  i64 unread_tokens(const Sublayer& sublayer) const {
+  // wanted, or all but one. It skips none if it reads rows other than the hidden ones, or sums over ranks.
+  i64 unread_tokens(i64 part) const {
+    if (part != stack_.sublayer_count || step_.output.data) return 0;
+    const Sublayer& sublayer = stack_.sublayers[part - 1];
     const bool is_plain =
-        (sublayer.op == kExperts || (sublayer.op == kMlp && !sublayer.mlp->takes_layer_input)) &&
-        !sublayer.is_shard && !rows_.is_joined && !step_.mlp_row_scale.data;
-    if (part_ < stack_.sublayer_count || step_.output.data || !is_plain) return 0;
+                   sublayer.op == kExperts || (sublayer.op == kMlp && !sublayer.mlp->takes_layer_input),
+               is_joined = part > 1 && stack_.sublayers[part - 2].joins_next;
+    if (!is_plain || is_joined || sublayer.is_shard || step_.mlp_row_scale.data) return 0;
     i64 first = tokens_ - 1;
     for (i64 i = 0; i < step_.logit_count; ++i) first = lesser(first, step_.logit_tokens[i]);
     return first;
@@ -138,20 +140,22 @@ class Parts {
   // Also fetches the weights of the next norm, which are too small to be worth a stream.
   Upcoming next_reads(const Team& team) const {
     const bool is_last = part_ == stack_.sublayer_count;
+    const i64 tokens = is_last ? step_.logit_count : tokens_ - unread_tokens(part_ + 1);
+    if (!waits_for_weights(tokens)) return {};
     const Array norm = is_last ? stack_.final_norm.weight : stack_.sublayers[part_].pre_norm.weight;
     for (i64 at = 0; norm.data && at < stack_.width * size_of(norm.dtype); at += 64)
       prefetch_far(norm.data, at);
-    if (is_last) return first_reads(team, stack_.head, step_.logit_count > 0, step_.logit_count);
+    if (is_last) return first_reads(team, stack_.head, tokens > 0, tokens);
     const Sublayer& next = stack_.sublayers[part_];
     switch (next.op) {
       case kAttention:
-        return AttentionSublayer::first_reads(team, *next.attention, tokens_);
+        return AttentionSublayer::first_reads(team, *next.attention, tokens);
       case kMlp:
-        return Expansion::first_reads(team, *next.mlp, tokens_);
+        return Expansion::first_reads(team, *next.mlp, tokens);
       case kDeltaNet:
-        return RecurrentSublayer<DeltaNetMixer>::first_reads(team, *next.delta_net, tokens_);
+        return RecurrentSublayer<DeltaNetMixer>::first_reads(team, *next.delta_net, tokens);
       case kShortConv:
-        return RecurrentSublayer<ShortConvMixer>::first_reads(team, *next.short_conv, tokens_);
+        return RecurrentSublayer<ShortConvMixer>::first_reads(team, *next.short_conv, tokens);
       case kExperts:
         break;
     }
