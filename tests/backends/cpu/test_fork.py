@@ -1,6 +1,8 @@
 """A worker that is forked from a process with a model in it gives that model's answers."""
 
+import ctypes
 import multiprocessing
+import os
 import subprocess
 import sys
 import threading
@@ -13,6 +15,7 @@ import torch
 from ipex_lowbit import AutoModelForCausalLM
 from ipex_lowbit.backends import verification
 from ipex_lowbit.backends.cpu import fork, library
+from ipex_lowbit.backends.cpu.isolation import isolated
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks a process that has threads")
 PATIENCE = 60  # Seconds after which a worker counts as hung.
@@ -117,3 +120,15 @@ torch.ones(1 << 20).sum()
 print(status_of_child(worker))
 """
     assert subprocess.run([sys.executable, "-c", script], check=True, stdout=subprocess.PIPE).stdout.split() == [b"32"]
+
+
+def test_a_check_leaves_no_thread_whose_locks_a_fork_could_inherit():
+    libc, key = ctypes.CDLL(None), ctypes.c_uint()
+    assert libc.pthread_key_create(ctypes.byref(key), libc.usleep) == 0
+
+    def end_slowly():
+        assert libc.pthread_setspecific(key, ctypes.c_void_p(200_000)) == 0  # Its destructor sleeps that long.
+        return threading.get_native_id()
+
+    assert str(isolated(end_slowly)) not in os.listdir("/proc/self/task")
+    libc.pthread_key_delete(key)
