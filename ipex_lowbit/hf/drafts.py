@@ -20,6 +20,7 @@ from ..quantize.calibration.rotations import draft_config, draft_format, is_rota
 from ..quantize.config import LowBitConfig, PlannedConfig
 from ..quantize.packing import check_kv_cache, pack
 from ..quantize.selection import Target, select, token_embeddings
+from ..quantize.small_models import no_accuracy_warning
 from ..transformers_internals import tqdm
 from .conversion import finish
 
@@ -28,7 +29,7 @@ _PEFT_WRAPPING = re.compile(r"\.(base_layer|original_module)\b")
 
 def plan_load(load: Callable[[LowBitConfig], nn.Module], config: LowBitConfig, data: Any) -> PlannedConfig:
     """Returns the config for a load in a rotated format. `load` reads the checkpoint under another config."""
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), no_accuracy_warning():
         warnings.simplefilter("ignore")  # The second load gives the warnings that apply.
         draft = load(draft_config(config))
     check_kv_cache(draft, config)

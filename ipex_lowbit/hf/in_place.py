@@ -14,6 +14,7 @@ from ..quantize.calibration.rotations import is_rotated
 from ..quantize.config import LowBitConfig, config_of
 from ..quantize.packing import check_kv_cache, pack
 from ..quantize.selection import Target, check_patterns, matches, select, token_embeddings
+from ..quantize.small_models import warn_if_coarse
 from ..transformers_internals import has_distributed_tensors, tqdm
 from .conversion import finish
 from .drafts import plan_in_place
@@ -50,6 +51,7 @@ def convert_in_place(
     for target in tqdm(targets, desc="Quantizing", delay=2):
         slot = target.distinct[0]
         packed.append(pack(target, *calibrated.prepare(slot.module, slot.oriented(slot.weight))))
+    warn_if_coarse(model, [target.format for target in targets])
 
     # Every check has passed by here, so a refusal never leaves the model half converted.
     for embedding in token_embeddings(model):

@@ -15,6 +15,7 @@ from ..nn.weight import PackedWeight
 from ..quantize.config import METHOD, LowBitConfig
 from ..quantize.packing import check_kv_cache
 from ..quantize.shard_plan import ShardPlan
+from ..quantize.small_models import warn_if_coarse
 from . import stored
 from .conversion import finish
 from .distributed import check_distributed_config, shard
@@ -72,6 +73,8 @@ class LowBitQuantizer(internals.HfQuantizer):
             load.loaded(*report)
             for _, weight in packed_weights(model):
                 internals.mark_initialized(weight)
+            if isinstance(load, FloatLoad):
+                warn_if_coarse(model, [target.format for target in load.targets])
 
         internals.instead_of_sharding(model, distribute)
         internals.after_tensors_load(model, loaded)

@@ -10,6 +10,7 @@ import transformers
 from ..backends.xpu.linear import layout_for
 from ..formats import FORMATS
 from ..optimize import optimize_model
+from ..quantize.small_models import no_accuracy_warning
 from ..report import explain
 from ..state.codecs import CODECS
 from .speed import decode_rate, prefill_rate
@@ -28,7 +29,8 @@ _PROMPT_TOKENS, _NEW_TOKENS, _ROUNDS = 256, 32, 3
 
 def _model(kind: str, sizes: dict[str, Any], device: torch.device, dtype: torch.dtype, **options: Any) -> Any:
     config = transformers.AutoConfig.for_model(kind, **sizes, pad_token_id=0)
-    return optimize_model(transformers.AutoModelForCausalLM.from_config(config).eval(), **options).to(device, dtype)
+    with no_accuracy_warning():
+        return optimize_model(transformers.AutoModelForCausalLM.from_config(config).eval(), **options).to(device, dtype)
 
 
 def run_gpu_paths(device: torch.device) -> None:

@@ -16,6 +16,7 @@ from ...nn.slots import slot_of
 from ...quantize.config import LowBitConfig
 from ...quantize.packing import check_kv_cache
 from ...quantize.selection import check_patterns, override, select
+from ...quantize.small_models import warn_if_coarse
 from ...transformers_internals import class_made_by, tqdm
 from ..checkpoint import low_memory_init
 from ..conversion import finish
@@ -122,7 +123,7 @@ class GgufModel:
         check_patterns(model, config)
         check_kv_cache(model, config)
         targets = {target.distinct[0].key(target.name): target for target in select(model, config).targets}
-        rounded = Counter[str]()
+        rounded, from_floats = Counter[str](), []
         for key, source in tqdm(self._sources_of(model), desc="Loading weights"):
             if (target := targets.get(key)) is None:
                 (module, leaf), values = slot_of(model, key), source.floats(dtype)
@@ -133,11 +134,15 @@ class GgufModel:
             target.rotation = planned.rotation_of(target.slots)
             if target.format is not lossless_format(source):
                 rounded[f"{' and '.join(type_names(source))} to {target.format.name}"] += 1
+            if set(type_names(source)) <= {"F32", "F16", "BF16"}:
+                from_floats.append(target.format)
             install(target.distinct, target.distinct[0].layout.weight(packed(target, source), dtype))
         model.tie_weights()
         if rounded:
             counts = ", ".join(f"{count} from {how}" for how, count in rounded.items())
             warnings.warn(f"{self.file.path.name}: tensors were rounded again: {counts}.", stacklevel=5)
+        if 2 * len(from_floats) > len(targets):
+            warn_if_coarse(model, from_floats)
         if keeps_formats and targets:
             config.low_bit = Counter(target.format.name for target in targets.values()).most_common(1)[0][0]
         self._set_stops(model)
