@@ -10,10 +10,12 @@ if not (torch.cuda.is_available() or torch.xpu.is_available()):
     os.environ["TRITON_INTERPRET"] = "1"
 
 import simulated_xpu
+import tiny
 
 from ipex_lowbit.backends import cpu, verification
 from ipex_lowbit.backends.cpu import header, library
 from ipex_lowbit.backends.xpu.device import why_no_triton
+from ipex_lowbit.cli import main
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -51,6 +53,29 @@ def use_core(monkeypatch, core):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="module")
+def llama_folder(tmp_path_factory):
+    """A tiny float model with its tokenizer."""
+    folder = tmp_path_factory.mktemp("model")
+    stock = tiny.build("llama-biased")
+    stock.lm_head.weight[[0, 1, 2, 4, 100]] = 0  # It never says a special token.
+    stock.save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def run(capsys):
+    """Runs the command line in this process, and returns what it printed."""
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        assert main(list(map(str, arguments))) == status
+        return capsys.readouterr()
+
+    return run
 
 
 @pytest.fixture(params=header.LEVELS)

@@ -5,31 +5,14 @@ import sys
 from typing import Any
 
 import torch
+from PIL import Image
 
 from ..measure.speed import peak_memory
 from ..measure.text import read_text
 from ..report import explain
 from .conversation import Conversation, Turn, open_image
-from .loading import add_model_arguments, at_least, load
-from .streams import read_line, write_unicode
-
-
-def add_commands(commands: Any) -> None:
-    one = commands.add_parser("generate", help="stream one answer")
-    many = commands.add_parser("chat", help="talk, a line at a time; /image FILE adds a picture, /quit ends")
-    for parser, run in ((one, generate), (many, chat)):
-        add_model_arguments(parser)
-        parser.add_argument("--image", action="append", default=[], metavar="FILE")
-        parser.add_argument("--system", metavar="TEXT")
-        parser.add_argument("--max-new-tokens", type=at_least(1), default=256, metavar="N")
-        parser.add_argument("--temperature", type=float, help="0 is greedy (default: the model's own settings)")
-        parser.add_argument("--top-p", type=float)
-        parser.add_argument("--seed", type=int)
-        parser.add_argument("--lookahead", type=at_least(0), metavar="N", help="draft N tokens by prompt lookup")
-        parser.set_defaults(run=run)
-    prompt = one.add_mutually_exclusive_group(required=True)
-    prompt.add_argument("-p", "--prompt", metavar="TEXT")
-    prompt.add_argument("--prompt-file", metavar="FILE")
+from .loading import load
+from .streams import line_reader, write_unicode
 
 
 def _start(args: argparse.Namespace) -> Conversation:
@@ -51,38 +34,53 @@ def _summarise(conversation: Conversation, turn: Turn) -> None:
     rate = f", {(turn.new_tokens - 1) / turn.new_seconds:.1f} tokens/s" if turn.new_seconds else ""
     print(
         f"[prompt: {turn.prompt_tokens} tokens{cached}, {turn.prompt_seconds:.2f} s | "
-        f"answer: {turn.new_tokens} tokens{rate} | "
+        f"answer: {turn.new_tokens} tokens{rate}{', stopped' * turn.was_stopped} | "
         f"weights {report.weight_bytes / 1e6:,.0f} MB, peak {peak_memory() / 1e6:,.0f} MB | {report.backend}]",
         file=sys.stderr,
     )
 
 
-def generate(args: argparse.Namespace) -> None:
+def generate(args: argparse.Namespace) -> int:
     prompt = read_text(args.prompt_file).strip() if args.prompt is None else args.prompt
     images = list(map(open_image, args.image))
     conversation = _start(args)
-    _summarise(conversation, conversation.say(prompt, images))
+    _summarise(conversation, turn := conversation.say(prompt, images))
+    return 130 if turn.was_stopped else 0
+
+
+def _image(conversation: Conversation, path: str) -> Image.Image:
+    if not conversation.takes_images:
+        raise ValueError("this model takes no images")
+    is_quoted = path[0] == path[-1] and path[0] in "\"'"  # A terminal quotes a file that is dropped on it.
+    return open_image(path[1:-1] if is_quoted else path)
 
 
 def chat(args: argparse.Namespace) -> None:
     images = list(map(open_image, args.image))
-    conversation = _start(args)
+    conversation, read = _start(args), line_reader("> ")
     while True:
         try:
-            line = read_line("> ").strip()
+            line = read().strip()
+            if line == "/quit":
+                return
+            if line == "/clear":
+                conversation.clear()
+                images = []
+            elif line.startswith("/image "):
+                try:
+                    images.append(_image(conversation, line.removeprefix("/image ").strip()))
+                except ValueError as error:
+                    print(error, file=sys.stderr)  # The conversation goes on.
+            elif line:
+                try:
+                    turn = conversation.say(line, images)
+                except KeyboardInterrupt:
+                    print("\n[stopped before the answer began, so that message is forgotten]", file=sys.stderr)
+                    continue
+                images = []
+                _summarise(conversation, turn)
         except EOFError:
             return
-        if line == "/quit":
-            return
-        if line.startswith("/image "):
-            try:
-                if not conversation.takes_images:
-                    raise ValueError("this model takes no images")
-                path = line.removeprefix("/image ").strip()
-                is_quoted = path[0] == path[-1] and path[0] in "\"'"  # A terminal quotes a file that is dropped on it.
-                images.append(open_image(path[1:-1] if is_quoted else path))
-            except ValueError as error:
-                print(error, file=sys.stderr)  # The conversation goes on.
-        elif line:
-            _summarise(conversation, conversation.say(line, images))
-            images = []
+        except KeyboardInterrupt:  # At a prompt it only drops what was typed.
+            if not sys.stdin.isatty():
+                raise

@@ -1,12 +1,17 @@
 """A conversation that keeps its KV cache from turn to turn."""
 
+import math
+import signal
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from PIL import Image, ImageOps
 from torch import Tensor
-from transformers import TextStreamer
+from transformers import MaxTimeCriteria, StoppingCriteriaList, TextStreamer
 
 from .loading import tokenizer_of
 
@@ -25,10 +30,38 @@ class _TimingStreamer(TextStreamer):
     def __init__(self, tokenizer: Any) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
         self.times: list[float] = []  # These are the times of the prompt and then of each step.
+        self.answer: list[int] = []
 
     def put(self, value: Tensor) -> None:
         self.times.append(time.perf_counter())
+        if len(self.times) > 1:
+            self.answer += value.flatten().tolist()
         super().put(value)
+
+
+@contextmanager
+def _stopping_at_ctrl_c(streamer: _TimingStreamer) -> Iterator[StoppingCriteriaList]:
+    """Gives criteria that Ctrl-C makes true, so that `generate` ends between two tokens and its cache is whole.
+
+    Ctrl-C still raises `KeyboardInterrupt` before the first token, which may be a long wait, and the second time.
+    """
+    # A criterion of our own class would have the engine check the whole model for changes at every token.
+    deadline = MaxTimeCriteria(math.inf)
+
+    def stop(*_: object) -> None:
+        if not streamer.answer or deadline.max_time < 0:
+            raise KeyboardInterrupt
+        deadline.max_time = -math.inf
+
+    is_ours = threading.current_thread() is threading.main_thread()
+    is_ours = is_ours and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    if is_ours:
+        signal.signal(signal.SIGINT, stop)
+    try:
+        yield StoppingCriteriaList([deadline])
+    finally:
+        if is_ours:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 class Turn(NamedTuple):
@@ -37,13 +70,19 @@ class Turn(NamedTuple):
     prompt_seconds: float
     new_tokens: int
     new_seconds: float
+    was_stopped: bool  # By Ctrl-C.
 
 
 class Conversation:
     def __init__(self, model: Any, processor: Any, system: str | None, **options: Any) -> None:
         self.model, self.processor, self.options = model, processor, options
         self.takes_images = hasattr(processor, "image_processor")
-        self.messages = [self._message("system", system)] if system else []
+        self.system = system
+        self.clear()
+
+    def clear(self) -> None:
+        """Forgets all but the system prompt."""
+        self.messages = [self._message("system", self.system)] if self.system else []
         self.images: list[Image.Image] = []
         self.cache: Any = None
         self.cached_ids = torch.empty(0, dtype=torch.long)
@@ -83,28 +122,53 @@ class Conversation:
             return 0
         return shared
 
-    def say(self, text: str, images: list[Image.Image]) -> Turn:
-        """Streams the answer to standard output."""
-        if images and not self.takes_images:
-            raise ValueError(f"{type(self.model).__name__} takes no images")
-        self.messages.append(self._message("user", text, len(images)))
-        self.images += images
+    def _prompt(self, has_new_images: bool) -> tuple[dict[str, Any], Tensor, int]:
+        """Returns the arguments for `generate`, the prompt's tokens, and how many of those the cache has."""
         inputs = self._inputs()
         ids = inputs["input_ids"][0].cpu()
         if not len(ids):
             raise ValueError("the prompt is empty")
-        cached = 0 if images else self._rewind(ids)
-        if cached:  # The images are in the cache.
-            inputs = {name: value for name, value in inputs.items() if name in _PER_TOKEN} | {"cache": self.cache}
-        streamer, start = _TimingStreamer(tokenizer_of(self.processor)), time.perf_counter()
-        with torch.inference_mode():
-            output = self.model.generate(**inputs, **self.options, streamer=streamer, return_dict_in_generate=True)
-        sequence, decoder_only = output.sequences[0].cpu(), not self.model.config.is_encoder_decoder
-        answer = sequence[len(ids) if decoder_only else 1 :]
-        self.messages.append(
-            self._message("assistant", tokenizer_of(self.processor).decode(answer, skip_special_tokens=True))
-        )
-        self.cache = output.get("cache") if decoder_only else None
-        self.cached_ids = sequence[: self.cache.get_seq_length() if self.cache else 0]
-        first, last = streamer.times[1], streamer.times[-1]
-        return Turn(cached, len(ids) - cached, first - start, len(answer), last - first)
+        if cached := 0 if has_new_images else self._rewind(ids):  # The images are in the cache.
+            return (
+                {name: each for name, each in inputs.items() if name in _PER_TOKEN} | {"cache": self.cache},
+                ids,
+                cached,
+            )
+        dtype = self.model.dtype
+        return {name: each.to(dtype) if each.is_floating_point() else each for name, each in inputs.items()}, ids, 0
+
+    def say(self, text: str, images: list[Image.Image]) -> Turn:
+        """Streams the answer to standard output.
+
+        Ctrl-C ends the answer, which stays as far as it got. Before its first token, Ctrl-C takes the message back and
+        raises `KeyboardInterrupt`.
+        """
+        if images and not self.takes_images:
+            raise ValueError(f"{type(self.model).__name__} takes no images")
+        before, tokenizer = (self.messages, self.images), tokenizer_of(self.processor)
+        streamer = _TimingStreamer(tokenizer)
+        try:
+            self.messages = [*self.messages, self._message("user", text, len(images))]
+            self.images = self.images + images
+            inputs, ids, cached = self._prompt(bool(images))
+            start = time.perf_counter()
+            with torch.inference_mode(), _stopping_at_ctrl_c(streamer) as criteria:
+                output = self.model.generate(
+                    **inputs,
+                    **self.options,
+                    streamer=streamer,
+                    stopping_criteria=criteria,
+                    return_dict_in_generate=True,
+                )
+            self.cache = None if self.model.config.is_encoder_decoder else output.get("cache")
+            self.cached_ids = output.sequences[0, : self.cache.get_seq_length() if self.cache else 0].cpu()
+            was_stopped = criteria[0].max_time < 0
+        except KeyboardInterrupt:
+            self.cache, self.cached_ids, was_stopped = None, self.cached_ids[:0], True  # It may be half written.
+            if not streamer.answer:
+                self.messages, self.images = before
+                raise
+            streamer.end()
+        answer, first, last = streamer.answer, streamer.times[1], streamer.times[-1]
+        self.messages.append(self._message("assistant", tokenizer.decode(answer, skip_special_tokens=True)))
+        return Turn(cached, len(ids) - cached, first - start, len(answer), last - first, was_stopped)

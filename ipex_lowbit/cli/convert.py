@@ -9,22 +9,16 @@ from ..hf.replacing import replacing
 from ..hf.saving import write
 from ..hf.sentence_files import find_sentence_files
 from ..measure.text import read_text, token_windows
-from ..quantize.config import ROLES
 from ..report import explain
-from .loading import add_model_arguments, at_least, is_float, is_gguf, is_ours, load, load_processor, tokenizer_of
-
-
-def add_commands(commands: Any) -> None:
-    parser = commands.add_parser("convert", help="save a model in low bits, with its tokenizer and processor")
-    add_model_arguments(parser, device=False)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--calibration", metavar="FILE", help="text like what the model will see")
-    parser.add_argument("--calibration-windows", type=at_least(1), default=8, metavar="N", help="of 512 tokens each")
-    parser.add_argument("--static-activations", nargs="+", choices=ROLES, help="for w8a8")
-    parser.set_defaults(run=convert)
+from .loading import is_float, is_gguf, is_ours, load, load_processor, tokenizer_of
 
 
 def convert(args: argparse.Namespace) -> None:
+    if args.adapter is not None:
+        raise ValueError(
+            "a low-bit folder cannot hold an adapter: convert the model without --adapter, and give --adapter to the "
+            "command that runs the folder"
+        )
     if args.folder.resolve() == Path(args.model).resolve() and not is_ours(args):
         kind = "float" if is_float(args) else "original"
         raise ValueError(f"{args.folder} holds the {kind} model, which would be lost: name another folder")

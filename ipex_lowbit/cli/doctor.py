@@ -9,7 +9,6 @@ import warnings
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
@@ -28,19 +27,6 @@ Rows = Iterator[tuple[str, str]]
 _FAILED, _TITLE, _LABEL_WIDTH = "FAILED: ", "ipex-lowbit doctor report", 28
 # A device's other properties include its serial number.
 _PROPERTIES = ("name", "platform_name", "driver_version", "version", "gpu_eu_count", "major", "minor", "total_memory")
-
-
-def add_commands(commands: Any) -> None:
-    parser = commands.add_parser("doctor", help="show versions and devices, and run the self-tests")
-    parser.add_argument(
-        "--report",
-        nargs="?",
-        const=Path("ipex-lowbit-report.txt"),
-        type=Path,
-        metavar="FILE",
-        help="also run a short benchmark, and write it all to a file for a bug report (default: %(const)s)",
-    )
-    parser.set_defaults(run=doctor)
 
 
 def _versions() -> Rows:

@@ -1,20 +1,18 @@
-"""Defines the arguments that name a model, and loads that model."""
+"""Loads the model that a command's arguments name."""
 
 import argparse
 import os
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import transformers
 
 from ..backends.xpu import require_device
-from ..formats import FORMATS
 from ..hf import auto
+from ..hf.adapter import add_adapter, check_adapter
 from ..hf.checkpoint import intact_folder, saved_config
 from ..hf.folder import open_folder
 from ..hf.foreign.methods import quantization_settings
-from ..state.codecs import CODECS
 from ..transformers_internals import class_made_by
 
 # The class that builds the architecture that the model was saved from is used, or else the first that knows its type.
@@ -29,29 +27,7 @@ _AUTO_CLASSES: list[Any] = [
     auto.AutoModelForQuestionAnswering,
     auto.AutoModel,
 ]
-
-
-def at_least(least: int) -> Callable[[str], int]:
-    def number(text: str) -> int:
-        if int(text) < least:
-            raise argparse.ArgumentTypeError(f"must be at least {least}")
-        return int(text)
-
-    return number
-
-
-def add_model_arguments(parser: argparse.ArgumentParser, device: bool = True) -> None:
-    parser.add_argument("model", help="a name on huggingface.co, a folder, or a .gguf file")
-    parser.add_argument(
-        "--low-bit",
-        metavar="FORMAT",
-        help=f"{', '.join(FORMATS)}, or auto (the default): as it is quantized, else sym_int4",
-    )
-    parser.add_argument("--kv-cache", metavar="FORMAT", help=", ".join(CODECS))
-    parser.add_argument("--threads", type=at_least(1), default=torch.get_num_threads())
-    parser.add_argument("--trust-remote-code", action="store_true")
-    if device:
-        parser.add_argument("--device", default="cpu", help="cpu, xpu or cuda")
+_WRITE_TEXT = (auto.AutoModelForImageTextToText, auto.AutoModelForCausalLM, auto.AutoModelForSeq2SeqLM)
 
 
 def is_gguf(args: argparse.Namespace) -> bool:
@@ -81,7 +57,14 @@ def options_from(args: argparse.Namespace) -> dict[str, Any]:
     """Returns the arguments for `from_pretrained`."""
     if not is_gguf(args):
         _config(args)  # This explains a name that is no model.
-    return {"load_in_low_bit": args.low_bit or auto.AUTO, "kv_cache": args.kv_cache, **placement(args)}
+    if args.adapter is not None:
+        check_adapter(args.adapter)
+    dtype = {"dtype": getattr(torch, args.dtype)} if args.dtype else {}
+    return {"load_in_low_bit": args.low_bit or auto.AUTO, "kv_cache": args.kv_cache, **dtype, **placement(args)}
+
+
+def threads_of(args: argparse.Namespace) -> int:
+    return args.threads or torch.get_num_threads()
 
 
 def placement(args: argparse.Namespace) -> dict[str, Any]:
@@ -112,13 +95,20 @@ def load_processor(args: argparse.Namespace) -> Any:
 
 def load(args: argparse.Namespace, kind: Any = None, **extra: Any) -> tuple[Any, Any]:
     """Returns the model and its processor. `kind` is an Auto class to use in place of the one the config suggests."""
-    torch.set_num_threads(args.threads)
+    torch.set_num_threads(threads_of(args))
     options = options_from(args) | extra
     if not is_gguf(args):
-        return (kind or auto_class(args)).from_pretrained(args.model, **options), load_processor(args)
-    if extra:
+        kind = kind or auto_class(args)
+        if args.encoders_in_8_bits and args.low_bit is None and kind not in _WRITE_TEXT and is_float(args):
+            options["load_in_low_bit"] = "sym_int8"  # Four bits hurt speech models and embedders.
+        model, processor = kind.from_pretrained(args.model, **options), load_processor(args)
+    elif extra:
         raise ValueError("calibration needs a float model, not a GGUF file")
-    return auto.AutoModelForCausalLM.from_gguf(args.model, **options)
+    else:
+        model, processor = auto.AutoModelForCausalLM.from_gguf(args.model, **options)
+    if args.adapter is not None:
+        add_adapter(model, args.adapter)
+    return model, processor
 
 
 def tokenizer_of(processor: Any) -> Any:

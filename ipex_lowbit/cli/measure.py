@@ -2,34 +2,21 @@
 
 import argparse
 import json
+import os
+from contextlib import ExitStack
 from functools import partial
 from statistics import median
 from typing import Any
 
 import torch
 
+from ..hf.adapter import add_adapter
 from ..measure.quality import compare, log_probabilities
 from ..measure.speed import Worker, decode_rate, median_ratio, prefill_rate, take_turns
 from ..measure.table import table
 from ..measure.text import read_text, token_windows
 from ..report import explain
-from .loading import add_model_arguments, at_least, auto_class, is_float, load, options_from, placement, tokenizer_of
-
-
-def add_commands(commands: Any) -> None:
-    speed = commands.add_parser("bench", help="speed and memory against float")
-    speed.add_argument("--prompt-tokens", type=at_least(1), default=512, metavar="N")
-    speed.add_argument("--new-tokens", type=at_least(1), default=64, metavar="N")
-    speed.add_argument("--rounds", type=at_least(1), default=3, metavar="N")
-    accuracy = commands.add_parser("eval", help="KL divergence and perplexity against float")
-    accuracy.add_argument("--text", required=True, metavar="FILE")
-    accuracy.add_argument("--window", type=at_least(2), default=512, metavar="TOKENS")
-    accuracy.add_argument("--windows", type=at_least(1), default=8, metavar="N")
-    for parser, run in ((speed, bench), (accuracy, evaluate)):
-        add_model_arguments(parser)
-        parser.add_argument("--reference", metavar="MODEL", help="the float model, if the first is low-bit already")
-        parser.add_argument("--json", action="store_true")
-        parser.set_defaults(run=run)
+from .loading import auto_class, is_float, is_gguf, load, options_from, placement, threads_of, tokenizer_of
 
 
 def _reference(args: argparse.Namespace) -> tuple[str, dict[str, Any]]:
@@ -44,12 +31,16 @@ def _show(args: argparse.Namespace, rows: list[dict[str, Any]]) -> None:
 
 
 def bench(args: argparse.Namespace) -> None:
-    name, float_options = _reference(args)
-    with (
-        Worker(args.model, args.threads, **options_from(args)) as ours,
-        Worker(name, args.threads, **float_options) as stock,
-    ):
-        workers = {"low-bit": ours, "float32": stock}
+    if is_gguf(args) and not os.path.isfile(args.model):
+        raise ValueError(f"no such model: there is no file {args.model}")
+    models = {"low-bit": (args.model, options_from(args))}
+    if args.reference or is_float(args):
+        models["float32"] = _reference(args)
+    with ExitStack() as stack:
+        workers = {
+            label: stack.enter_context(Worker(name, threads_of(args), args.adapter, **options))
+            for label, (name, options) in models.items()
+        }
         rows: dict[str, dict[str, Any]] = {}
         for label, worker in workers.items():
             worker.warm_up()
@@ -68,10 +59,9 @@ def bench(args: argparse.Namespace) -> None:
                 {label: partial(worker.measure, rate, tokens) for label, worker in workers.items()}, args.rounds
             )
             for label, row in rows.items():
-                row |= {
-                    f"{phase}_tokens_per_s": median(rates[label]),
-                    f"{phase}_ratio": median_ratio(rates[label], rates["float32"]),
-                }
+                row[f"{phase}_tokens_per_s"] = median(rates[label])
+                if "float32" in rates:
+                    row[f"{phase}_ratio"] = median_ratio(rates[label], rates["float32"])
     _show(args, list(rows.values()))
 
 
@@ -83,6 +73,8 @@ def evaluate(args: argparse.Namespace) -> None:
     length = min(args.window, getattr(model.config, "max_position_embeddings", args.window))
     windows = token_windows(tokenizer_of(processor), text, length, args.windows)
     stock = auto_class(argparse.Namespace(**vars(args) | {"model": name})).from_pretrained(name, **float_options)
+    if args.adapter is not None:
+        add_adapter(stock, args.adapter)
     quality = compare(model, map(partial(log_probabilities, stock), windows), windows)
     tokens = sum(window.shape[1] for window in windows)
     ours = {

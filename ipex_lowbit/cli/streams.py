@@ -1,8 +1,10 @@
-"""Reads and writes any language through pipes and files, to which Python on Windows gives a legacy code page."""
+"""Reads and writes any language at a terminal, and through pipes and files, which Windows gives a legacy code page."""
 
 import io
 import os
 import sys
+from collections.abc import Callable
+from functools import partial
 
 
 def _is_redirected(stream: io.TextIOWrapper) -> bool:
@@ -29,3 +31,12 @@ def read_line(prompt: str) -> str:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError:
         return data.decode(sys.stdin.encoding)
+
+
+def line_reader(prompt: str) -> Callable[[], str]:
+    """Returns a function like `read_line`. At a terminal it has editing and history, and takes a paste as one line."""
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        return partial(read_line, prompt)
+    from prompt_toolkit import PromptSession  # Only a terminal needs it.
+
+    return PromptSession[str](prompt).prompt

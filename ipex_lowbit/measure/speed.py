@@ -4,6 +4,7 @@ import multiprocessing
 import statistics
 import sys
 import time
+import warnings
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -14,6 +15,7 @@ import torch
 
 from ..backends import cpu
 from ..backends.cpu.memory import empty_weight
+from ..hf.adapter import add_adapter
 from ..hf.auto import AutoModelForCausalLM
 from ..nn.weight import PackedWeight
 from ..report import explain
@@ -123,35 +125,42 @@ class Load(NamedTuple):
     weight_bytes: int
     token: TokenWork
     backend: str
+    warnings: list[tuple[str, type[Warning]]]
 
 
 _model: Any = None  # In a worker process.
 
 
-def _load(name: str, threads: int, options: dict[str, Any]) -> Load:
+def _load(name: str, threads: int, adapter: str | None, options: dict[str, Any]) -> Load:
     global _model
     torch.set_num_threads(threads)
     before, start = psutil.Process().memory_info().rss, time.perf_counter()
-    _model = AutoModelForCausalLM.from_pretrained(name, **options)
+    with warnings.catch_warnings(record=True) as caught:
+        _model = AutoModelForCausalLM.from_pretrained(name, **options)
+    work = token_work(_model)
+    if adapter is not None:
+        add_adapter(_model, adapter)
     took, peak, report = time.perf_counter() - start, peak_memory() - before, explain(_model)
     backend = report.backend if report.formats else "stock"
-    return Load(took, peak, report.weight_bytes, token_work(_model), backend)
+    return Load(took, peak, report.weight_bytes, work, backend, [(str(each.message), each.category) for each in caught])
 
 
 def _measure(function: Callable[..., float], args: tuple[Any, ...], options: dict[str, Any]) -> float:
     result = function(_model, *args, **options)
     if calls := explain(_model).fallback_calls:
-        raise RuntimeError(f"{calls} block calls took the stock forward, so this is not the speed of the fast path.")
+        raise ValueError(f"{calls} block calls took the stock forward, so this is not the speed of the fast path.")
     return result
 
 
 class Worker(ProcessPoolExecutor):
     """One model in a process of its own, so that its memory can be told from the others'."""
 
-    def __init__(self, name: str, threads: int, **options: Any) -> None:
+    def __init__(self, name: str, threads: int, adapter: str | None = None, **options: Any) -> None:
         super().__init__(1, multiprocessing.get_context("spawn"))
         try:
-            self.load = self.submit(_load, name, threads, options).result()
+            self.load = self.submit(_load, name, threads, adapter, options).result()
+            for message, category in self.load.warnings:
+                warnings.warn(message, category, stacklevel=2)
         except BaseException:
             self.shutdown()
             raise

@@ -15,30 +15,15 @@ from gguf_files import small_model, write_gguf
 from huggingface_hub.errors import GatedRepoError
 
 from ipex_lowbit import AutoModelForCausalLM
-from ipex_lowbit.cli import main
 from ipex_lowbit.measure.text import read_text
 
 TEXT = "The harbour lies at the mouth of a river.\n\nBoats have used it for six hundred years.\n" * 3
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("model")
-    stock = tiny.build("llama-biased")
-    stock.lm_head.weight[[0, 1, 2, 4, 100]] = 0  # It never says a special token.
-    stock.save_pretrained(folder)
-    tiny.tokenizer().save_pretrained(folder)
-    (folder / "text.txt").write_text(TEXT)
-    return folder
-
-
-@pytest.fixture
-def run(capsys):
-    def run(*arguments, status=0):
-        assert main(list(map(str, arguments))) == status
-        return capsys.readouterr()
-
-    return run
+def model(llama_folder):
+    (llama_folder / "text.txt").write_text(TEXT)
+    return llama_folder
 
 
 def test_generate(run, model):
@@ -114,6 +99,9 @@ def test_doctor(run):
         ("generate ./nowhere -p hi", "no such model"),
         (r"generate C:\nowhere -p hi", "there is no folder"),
         ("generate {model} -p hi --low-bit q4", "Choose from"),
+        ("generate {model} -p hi --low-bit Q4_K_M", "nearest format is 'rot4'"),
+        ("generate {model} -p hi --kv-cache q8_0", "nearest format is 'sym_int8'"),
+        ("bench {model}/absent.gguf", "there is no file"),
         ("generate {model} -p hi --image {model}/text.txt", "cannot read the image"),
         ("generate {model} -p hi --device tpu", "not available"),
         ("generate {model} -p hi --temperature -1", "temperature"),
@@ -197,7 +185,7 @@ def test_another_tools_checkpoint(run, tmp_path):
     assert run("generate", folder, *prompt).out == run("generate", saved, *prompt, "--low-bit", "auto").out
     assert "'auto'" in run("generate", folder, *prompt, "--low-bit", "nf4", status=1).err
     assert "would be lost" in run("convert", folder, folder, status=1).err
-    assert "--reference" in run("bench", folder, status=1).err
+    assert "--reference" in run("bench", folder, "--reference", saved, status=1).err
 
 
 def test_a_gguf_file(run, tmp_path):
