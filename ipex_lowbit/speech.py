@@ -201,7 +201,9 @@ def transcribe(
         runs, reach = _split_window(answer, time_zero, steps)
         for start, end, text in runs:
             times = (min(position + each * window // steps, len(samples)) / rate for each in (start, end))
-            segments.append(Segment(next(times), next(times), tokenizer.decode(text)))
+            segments.append(
+                Segment(next(times), next(times), tokenizer.decode(text, clean_up_tokenization_spaces=False))
+            )
         position += reach * window // steps
     timed = [each._replace(text=each.text.strip()) for each in segments if timestamps and each.text.strip()]
     assert language is not None

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ..hf.adapter import add_adapter
+from ..hf.auto import AutoModelForSeq2SeqLM, AutoModelForSpeechSeq2Seq
 from ..measure.quality import compare, log_probabilities
 from ..measure.speed import Worker, decode_rate, median_ratio, prefill_rate, take_turns
 from ..measure.table import table
@@ -33,6 +34,8 @@ def _show(args: argparse.Namespace, rows: list[dict[str, Any]]) -> None:
 def bench(args: argparse.Namespace) -> None:
     if is_gguf(args) and not os.path.isfile(args.model):
         raise ValueError(f"no such model: there is no file {args.model}")
+    if not is_gguf(args) and auto_class(args) in (AutoModelForSeq2SeqLM, AutoModelForSpeechSeq2Seq):
+        raise ValueError(f"bench measures causal language models, and {args.model} has an encoder and a decoder")
     models = {"low-bit": (args.model, options_from(args))}
     if args.reference or is_float(args):
         models["float32"] = _reference(args)

@@ -4,11 +4,11 @@ import os
 from importlib import util
 from typing import Any
 
-import transformers
 from safetensors import SafetensorError
 
 from .config_file import read_json
 from .folder import find_file
+from .logs import only_errors_logged
 
 
 def check_adapter(name: str) -> None:
@@ -26,16 +26,13 @@ def check_adapter(name: str) -> None:
 def add_adapter(model: Any, name: str) -> None:
     """Loads a LoRA into the model, unmerged. The model keeps its class, and is of no use after an error."""
     check_adapter(name)
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()  # The error below says what its table of tensors would.
     try:
-        report = model.load_adapter(name, ignore_mismatched_sizes=True)
+        with only_errors_logged():  # The error below says what transformers' table of tensors would.
+            report = model.load_adapter(name, ignore_mismatched_sizes=True)
     except (OSError, SafetensorError) as error:
         raise ValueError(f"cannot read the adapter {name}: {error}") from None
     except (KeyError, RuntimeError, TypeError, ValueError) as error:
         raise ValueError(f"the adapter {name} does not fit this model: {error}") from None
-    finally:
-        transformers.logging.set_verbosity(verbosity)
     problems = [
         *(f"{key} is {list(got)}, not {list(wanted)}" for key, got, wanted in sorted(report.mismatched_keys)),
         *(f"the model has no place for {key}" for key in sorted(report.unexpected_keys)),

@@ -32,6 +32,10 @@ def test_formats(run, folder):
         assert re.match(start, subtitles) and subtitles.count("-->") == len(long["segments"])
 
 
+def test_bench_refuses_a_speech_model(run, folder):
+    assert "causal language models" in run("bench", folder, status=1).err
+
+
 def test_flags_reach_the_model(run, folder):
     flags = ((), ("--prompt", "Some words"), ("--adapter", folder / "adapter", "--dtype", "bfloat16"))
     assert len({run("transcribe", folder, folder / "short.wav", *each).out for each in flags}) == 3
