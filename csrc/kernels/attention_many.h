@@ -44,8 +44,10 @@ class ManyTokenAttention {
 
     const i64 last_row = tile.first_row + tile.rows - 1, end = a_.end_key(last_row);
     const i64 open_from = a_.first_key(last_row), open_to = a_.end_key(tile.first_row);
-    for (i64 key = a_.first_key(tile.first_row) / kKeys * kKeys; key < end; key += kKeys) {
-      const i64 count = lesser(kKeys, end - key);
+    // Tiles of keys begin at fixed tokens, so a token's bits do not depend on where its prompt was cut.
+    const i64 first = a_.first_key(tile.first_row);
+    for (i64 from = first - (a_.first_token + first) % kKeys; from < end; from += kKeys) {
+      const i64 key = greater(0, from), count = lesser(from + kKeys, end) - key;
       const bool edge = key < open_from || key + count > open_to || key < a_.hiding_end();
       const Seen seen = a_.mask.entries.data ? read_mask(tile, key)
                         : edge               ? draw_mask(tile, key, count)
