@@ -168,6 +168,11 @@ def extended_arguments(model: Any, arguments: dict[str, Any], tokens: int) -> di
     return model._update_model_kwargs_for_generation({}, dict(arguments), model.config.is_encoder_decoder, tokens)
 
 
+def arguments_after(model: Any, output: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """The model arguments for the token that follows a forward's output."""
+    return model._update_model_kwargs_for_generation(output, arguments, model.config.is_encoder_decoder)
+
+
 def prompt_lookup(model: Any, generation_config: Any, ids: Tensor, processors: Any, arguments: dict[str, Any]) -> Any:
     """The object whose `get_candidates` drafts tokens from the text so far."""
     return model._get_candidate_generator(generation_config, ids, ids, processors, arguments)

@@ -2,7 +2,19 @@
 
 from .engine import DecodeBatch, Engine, Feed, Sequence, State
 from .history import TokenHistory
+from .request import Opening, Request
 from .sampler import Sampler
-from .scheduler import Request, Scheduler
+from .scheduler import Scheduler
 
-__all__ = ["DecodeBatch", "Engine", "Feed", "Request", "Sampler", "Scheduler", "Sequence", "State", "TokenHistory"]
+__all__ = [
+    "DecodeBatch",
+    "Engine",
+    "Feed",
+    "Opening",
+    "Request",
+    "Sampler",
+    "Scheduler",
+    "Sequence",
+    "State",
+    "TokenHistory",
+]

@@ -47,6 +47,12 @@ class Sequence:
             state.reserve(tokens)
         self._room = min(state.room for state in self._growing)
 
+    def expect(self, tokens: int) -> None:
+        """Makes room at once for a prompt that will come in chunks, so that no buffer moves between them."""
+        for state in self._growing:
+            if state.window is None:
+                state.reserve(tokens)
+
     def crop(self, tokens: int) -> None:
         """Forgets the last `tokens` of the last step, such as drafts that were wrong. No state may be recurrent."""
         assert not self.segment.recurrent_states

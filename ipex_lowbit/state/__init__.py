@@ -2,5 +2,6 @@
 
 from .kv import KVState, SlidingWindowState, new_state
 from .recurrent import RecurrentState
+from .size import StateSize
 
-__all__ = ["KVState", "RecurrentState", "SlidingWindowState", "new_state"]
+__all__ = ["KVState", "RecurrentState", "SlidingWindowState", "StateSize", "new_state"]

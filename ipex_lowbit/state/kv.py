@@ -1,6 +1,7 @@
 """One sequence's keys and values for one attention sublayer, in buffers that are written in place."""
 
 import copy
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -54,6 +55,10 @@ class KVState:
     def nbytes(self) -> int:
         return sum(each.nbytes for each in self.buffers)
 
+    @property
+    def token_bytes(self) -> int:
+        return self.heads * sum(self._row_sizes()) * self.codec.dtype.itemsize
+
     def reserve(self, tokens: int) -> None:
         # The first test is the quick one: no ring is full before it has come round.
         if self.length + tokens - self.origin >= self.capacity and (tokens > self.room or not self.buffers):
@@ -74,13 +79,15 @@ class KVState:
     def _capacity_for(self, tokens: int) -> int:
         return tokens + max(tokens // 4, _SPARE_TOKENS)
 
+    def _row_sizes(self) -> tuple[int, int]:
+        size = self.codec.row_size(self.head_dim)
+        return size + (0 if self.outliers is None else 2 * self.outliers.shape[1]), size
+
     def _allocate(self, capacity: int) -> tuple[Tensor, ...]:
-        size, extra = self.codec.row_size(self.head_dim), 0 if self.outliers is None else 2 * self.outliers.shape[1]
         dtype, shape = self.codec.dtype, (self.heads, capacity)
         # The state must stay writable after inference mode ends.
         with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
-            keys = torch.empty(*shape, size + extra, dtype=dtype, device=self.device)
-            return keys, torch.empty(*shape, size, dtype=dtype, device=self.device)
+            return tuple(torch.empty(*shape, size, dtype=dtype, device=self.device) for size in self._row_sizes())
 
     def _move(self, tokens: int) -> None:
         """Copies the held tokens to the front of new buffers that fit `tokens` and some more."""
@@ -93,6 +100,22 @@ class KVState:
     def take_over(self, buffers: tuple[Tensor, ...], oldest: int) -> None:
         """Goes on in `buffers`, which hold the tokens from `oldest` on in their first rows."""
         self.buffers, self.origin, self.capacity, self.native = buffers, oldest, buffers[0].shape[1], None
+
+    def fill(self, parts: Sequence[Sequence[Tensor]], length: int, room: int) -> None:
+        """Makes an empty state that of `length` tokens. `parts` are the `rows` of one run of them after another."""
+        oldest = 0 if self.window is None else max(0, length - (self.window - 1))
+        buffers, start = self._allocate(self._capacity_for(length - oldest + room)), 0
+        for part in parts:
+            first, end = max(start, oldest), min(start + part[0].shape[1], length)
+            for buffer, rows in zip(buffers, part, strict=True) if first < end else ():
+                buffer[:, first - oldest : end - oldest] = rows[:, first - start : end - start]
+            start += part[0].shape[1]
+        self.length = length
+        self.take_over(buffers, oldest)
+
+    def has_rows_from(self, first: int) -> bool:
+        """Whether no later token has taken those tokens' rows, even if they have left the view."""
+        return first >= max(self.origin, self.length - self.capacity)
 
     def row_of(self, token: int) -> int:
         return (token - self.origin) % self.capacity if self.capacity else 0

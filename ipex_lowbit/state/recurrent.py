@@ -49,6 +49,11 @@ class RecurrentState:
         self._settle()
         return (self.length - self.origin) % len(self.snapshots)
 
+    def fill(self, numbers: Tensor, length: int) -> None:
+        """Goes on from a copy of the current row of `snapshots` of a state that had seen `length` tokens."""
+        self.snapshots[0] = numbers
+        self.length = self.origin = self._step_start = length
+
     def snapshot(self, ahead: int = 0) -> tuple[Tensor, Tensor]:
         """Views of the [taps, channels] inputs and the [heads, key_dim, value_dim] matrices, that many snapshots on."""
         (taps, channels), (heads, rows, columns) = self._conv_shape, self._matrix_shape

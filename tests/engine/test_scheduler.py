@@ -7,7 +7,7 @@ import tiny
 import torch
 
 from ipex_lowbit import optimize_model
-from ipex_lowbit.engine import Engine, Request, Sampler, Scheduler
+from ipex_lowbit.engine import DecodeBatch, Opening, Request, Sampler, Scheduler
 from ipex_lowbit.fusion.model import model_plan
 
 
@@ -24,11 +24,9 @@ def scheduler_for(family="qwen2", **options):
 @pytest.fixture
 def steps(monkeypatch):
     """The number of tokens of each sequence in each step."""
-    seen, step = [], Engine.step
+    seen, run = [], Scheduler._run
     monkeypatch.setattr(
-        Engine,
-        "step",
-        lambda self, feeds, **options: seen.append([len(each.ids) for each in feeds]) or step(self, feeds, **options),
+        Scheduler, "_run", lambda self, batch: seen.append([len(each.chunks[0]) for each in batch]) or run(self, batch)
     )
     return seen
 
@@ -98,3 +96,57 @@ def test_a_step_that_is_interrupted_loses_nothing(monkeypatch):
             scheduler.step()
         scheduler.step()
     assert torch.equal(*(torch.tensor(each.logprobs) for each in pair))
+
+
+def finish(scheduler, *requests):
+    for each in requests:
+        scheduler.add(each)
+    while scheduler:
+        scheduler.step()
+    return [each.tokens for each in requests]
+
+
+def test_a_short_prompt_overtakes_a_long_one_but_cannot_starve_it(steps):
+    scheduler = scheduler_for(tokens_per_step=50)
+    finish(scheduler, request(200, 1), *(request(40, 1) for _ in range(3)))
+    assert steps == [[40], [50], [40], [50], [40], [50], [50]]
+
+
+def test_steady_decoding_describes_its_batch_once(monkeypatch):
+    made, make = [], DecodeBatch.__init__
+    monkeypatch.setattr(DecodeBatch, "__init__", lambda *args: made.append(len(args[2])) or make(*args))
+    finish(scheduler_for(), request(5, 30), request(6, 10))
+    assert made == [2, 1]
+
+
+def test_requests_that_outgrow_their_memory_take_turns():
+    model = tiny.exact("llama")[0]
+    plan, lengths = model_plan(model), (30, 31, 32)
+    expected = finish(Scheduler(plan.engine, plan.new_states), *(request(each, 60) for each in lengths))
+    scheduler, requests = Scheduler(plan.engine, plan.new_states), [request(each, 60) for each in lengths]
+    scheduler.state_bytes, counts = scheduler.state_size(130), []
+    for each in requests:
+        scheduler.add(each)
+    while scheduler:
+        scheduler.step()
+        counts.append(len(scheduler.running))
+        assert sum(each.length - 1 for each in scheduler.running) <= 130
+    assert counts[0] == 3 and counts[20] == 2 and [each.tokens for each in requests] == expected
+
+
+@pytest.mark.parametrize("where", ["sampler", "criterion", "opening"])
+def test_a_request_that_fails_harms_no_other(where):
+    def fail(*args):
+        raise ArithmeticError
+
+    scheduler, errors, bad = scheduler_for(), [], request(9)
+    expected = finish(scheduler, request(8), request(10))
+    if where == "sampler":
+        bad.sampler.processors = [lambda ids, scores: fail() if ids.shape[1] > 11 else scores]
+    elif where == "criterion":
+        bad.is_finished = fail
+    else:
+        bad.opening = Opening(4, -1, fail)
+    bad.on_error = errors.append
+    assert finish(scheduler, request(8), bad, request(10))[::2] == expected
+    assert [type(each) for each in errors] == [ArithmeticError] and not bad.finished

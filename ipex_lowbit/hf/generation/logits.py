@@ -174,6 +174,14 @@ class LogitsSource:
             sequence.trim()
         return logits
 
+    def sequence_after_prompt(self) -> Sequence:
+        """Runs the prompt of a single row, and hands over its states. The source and its cache are spent."""
+        self.prompt([])
+        self._bind(self.current.plan)
+        (sequence,) = self.sequences
+        sequence.position = self.positions[0][-1] + 1
+        return sequence
+
     def _feed_columns(self, ids: list[list[int]], positions: list[list[int]], furthest: int, logits: int) -> Tensor:
         skipped, feeds = self.views[0].skippable(self.padding.leading, len(ids[0])), []
         for row, (sequence, skip) in enumerate(zip(self.sequences, skipped, strict=True)):

@@ -1,0 +1,64 @@
+"""The parts of a `generate()` call, for a caller that chooses the tokens and takes turns among several texts."""
+
+import hashlib
+from collections.abc import Generator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import transformers_internals as internals
+from ...engine import Opening, Sequence
+from .logits import LogitsSource
+
+Inputs = dict[str, Tensor]  # What a processor makes of one prompt.
+_PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
+_ONE_PLAIN_ROW = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True, "cache_implementation": None}
+
+
+def _hand_back(
+    model: Any, input_ids: Tensor, logits_processor: Any, stopping_criteria: Any, generation_config: Any, **rest: Any
+) -> tuple[Tensor, Any, dict[str, Any]]:
+    return input_ids, generation_config, rest
+
+
+def _prepared(model: Any, inputs: Inputs) -> tuple[Tensor, Any, dict[str, Any]]:
+    """The ids, the config and the model arguments that transformers would give its loop. Any encoder has run."""
+    given = {
+        name: value.to(model.device, model.dtype if value.is_floating_point() else None)
+        for name, value in inputs.items()
+    }
+    limits = {"max_new_tokens": 1, "max_length": None, "min_length": 0}
+    return type(model).generate(model, **given, **_ONE_PLAIN_ROW, **limits, custom_generate=_hand_back)
+
+
+def _run_opening(model: Any, inputs: Inputs) -> Sequence:
+    ids, config, arguments = _prepared(model, inputs)
+    return LogitsSource(model, ids, config, arguments, runs_foreign_code=False).sequence_after_prompt()
+
+
+def opening_of(model: Any, inputs: Inputs) -> Opening:
+    """A prompt's tokens up to the first one after its last image."""
+    ids = inputs["input_ids"][0]
+    length = int((ids == model.config.image_token_id).nonzero().max()) + 2
+    if length >= len(ids):
+        raise ValueError("The prompt ends with an image. Put some text after it.")
+    front = {name: value[:, :length] if name in _PER_TOKEN else value for name, value in inputs.items()}
+    digest = hashlib.sha256()
+    for name, value in front.items():
+        digest.update(f"{name}{value.shape}".encode())
+        digest.update(value.contiguous().view(torch.uint8).numpy().data)
+    return Opening(length, ~int.from_bytes(digest.digest()), partial(_run_opening, model, front))
+
+
+def forward_logits(model: Any, inputs: Inputs) -> Generator[Tensor, int, None]:
+    """Yields the [1, vocabulary] logits after the prompt, and after each token that it is sent."""
+    ids, config, arguments = _prepared(model, inputs)
+    output = internals.stock_prefill(model, ids, config, arguments)
+    while True:
+        token = yield output.logits[:, -1].to(torch.float32, copy=True)
+        ids = torch.cat([ids, ids.new_tensor([[token]])], 1)
+        arguments = internals.arguments_after(model, output, arguments)
+        step = model.prepare_inputs_for_generation(ids, next_sequence_length=1, **arguments)
+        output = model(**step, return_dict=True)
