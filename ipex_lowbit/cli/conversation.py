@@ -4,16 +4,16 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 from transformers import MaxTimeCriteria, StoppingCriteriaList, TextStreamer
 
-from .loading import tokenizer_of
+from ..prompts import Prompter, as_rgb
 
 _PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "cross_attention_mask")
 
@@ -21,7 +21,7 @@ _PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_id
 def open_image(path: str) -> Image.Image:
     try:
         with Image.open(path) as image:
-            return ImageOps.exif_transpose(image).convert("RGB")
+            return as_rgb(image)
     except (OSError, Image.DecompressionBombError) as error:
         raise ValueError(f"cannot read the image {path}: {error}") from None
 
@@ -75,37 +75,33 @@ class Turn(NamedTuple):
 
 class Conversation:
     def __init__(self, model: Any, processor: Any, system: str | None, **options: Any) -> None:
-        self.model, self.processor, self.options = model, processor, options
-        self.takes_images = hasattr(processor, "image_processor")
+        self.model, self.prompter, self.options = model, Prompter(processor), options
+        self.takes_images = self.prompter.takes_images
         self.system = system
         self.clear()
 
     def clear(self) -> None:
         """Forgets all but the system prompt."""
         self.messages = [self._message("system", self.system)] if self.system else []
-        self.images: list[Image.Image] = []
         self.cache: Any = None
         self.cached_ids = torch.empty(0, dtype=torch.long)
 
-    def _message(self, role: str, text: str, images: int = 0) -> dict[str, Any]:
-        return {
-            "role": role,
-            "content": [*[{"type": "image"}] * images, {"type": "text", "text": text}] if self.takes_images else text,
-        }
+    def _message(self, role: str, text: str, images: Sequence[Image.Image] = ()) -> dict[str, Any]:
+        parts = [*({"type": "image", "image": each} for each in images), {"type": "text", "text": text}]
+        return {"role": role, "content": parts if self.takes_images else text}
 
     def _inputs(self) -> dict[str, Any]:
-        templated = bool(getattr(self.processor, "chat_template", None))
-        if templated:
-            text = self.processor.apply_chat_template(self.messages, add_generation_prompt=True, tokenize=False)
+        prompter = self.prompter
+        if prompter.chat_template:
+            inputs = prompter.chat_inputs(self.messages)
         else:
             parts = [
                 part
-                for message in self.messages
+                for message in prompter.as_text(self.messages)
                 for part in (message["content"] if self.takes_images else [{"text": message["content"]}])
             ]
-            text = "\n".join(part["text"] if "text" in part else str(self.processor.image_token) for part in parts)
-        images = {"images": [self.images]} if self.images else {}
-        inputs = self.processor(text=[text], **images, add_special_tokens=not templated, return_tensors="pt")
+            text = "\n".join(part["text"] if "text" in part else str(prompter.processor.image_token) for part in parts)
+            inputs = prompter.inputs(text, self.messages, add_special_tokens=True)
         return {name: value.to(self.model.device) for name, value in inputs.items()}
 
     def _rewind(self, ids: Tensor) -> int:
@@ -145,11 +141,10 @@ class Conversation:
         """
         if images and not self.takes_images:
             raise ValueError(f"{type(self.model).__name__} takes no images")
-        before, tokenizer = (self.messages, self.images), tokenizer_of(self.processor)
+        before, tokenizer = self.messages, self.prompter.tokenizer
         streamer = _TimingStreamer(tokenizer)
         try:
-            self.messages = [*self.messages, self._message("user", text, len(images))]
-            self.images = self.images + images
+            self.messages = [*self.messages, self._message("user", text, images)]
             inputs, ids, cached = self._prompt(bool(images))
             start = time.perf_counter()
             with torch.inference_mode(), _stopping_at_ctrl_c(streamer) as criteria:
@@ -166,7 +161,7 @@ class Conversation:
         except KeyboardInterrupt:
             self.cache, self.cached_ids, was_stopped = None, self.cached_ids[:0], True  # It may be half written.
             if not streamer.answer:
-                self.messages, self.images = before
+                self.messages = before
                 raise
             streamer.end()
         answer, first, last = streamer.answer, streamer.times[1], streamer.times[-1]

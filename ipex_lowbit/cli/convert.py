@@ -9,8 +9,9 @@ from ..hf.replacing import replacing
 from ..hf.saving import write
 from ..hf.sentence_files import find_sentence_files
 from ..measure.text import read_text, token_windows
+from ..prompts import tokenizer_of
 from ..report import explain
-from .loading import is_float, is_gguf, is_ours, load, load_processor, tokenizer_of
+from .loading import is_float, is_gguf, is_ours, load, load_processor
 
 
 def convert(args: argparse.Namespace) -> None:

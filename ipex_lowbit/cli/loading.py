@@ -109,7 +109,3 @@ def load(args: argparse.Namespace, kind: Any = None, **extra: Any) -> tuple[Any,
     if args.adapter is not None:
         add_adapter(model, args.adapter)
     return model, processor
-
-
-def tokenizer_of(processor: Any) -> Any:
-    return getattr(processor, "tokenizer", processor)

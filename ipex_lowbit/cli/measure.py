@@ -16,8 +16,9 @@ from ..measure.quality import compare, log_probabilities
 from ..measure.speed import Worker, decode_rate, median_ratio, prefill_rate, take_turns
 from ..measure.table import table
 from ..measure.text import read_text, token_windows
+from ..prompts import tokenizer_of
 from ..report import explain
-from .loading import auto_class, is_float, is_gguf, load, options_from, placement, threads_of, tokenizer_of
+from .loading import auto_class, is_float, is_gguf, load, options_from, placement, threads_of
 
 
 def _reference(args: argparse.Namespace) -> tuple[str, dict[str, Any]]:

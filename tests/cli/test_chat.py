@@ -45,7 +45,7 @@ def press_ctrl_c(patch, owner, method, call, times=1):
 
 
 def assert_goes_on_as_if_uncached(conversation):
-    fresh = Conversation(conversation.model, conversation.processor, None, **conversation.options)
+    fresh = Conversation(conversation.model, conversation.prompter.processor, None, **conversation.options)
     fresh.messages = list(conversation.messages)
     turn, _ = conversation.say("Go on", []), fresh.say("Go on", [])
     assert conversation.messages == fresh.messages and (turn.new_tokens, turn.was_stopped) == (9, False)
