@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
+from .hf.logs import only_errors_logged
+
 # Playlists are not among these containers, and no protocol is called "none", so FFmpeg reads only the given bytes.
 _ONLY_THIS_FILE = {"format_whitelist": "wav,mp3,flac,ogg,mov,matroska", "protocol_whitelist": "none"}
 _RATES = range(1_000, 768_001)
@@ -196,7 +198,8 @@ def transcribe(
             detected = int(model.detect_language(encoder_outputs=encoded))
             language = next(code for code, token in languages.items() if token == detected)
         task = {"language": f"<|{language}|>", "task": "transcribe"} if languages else {}
-        tokens = model.generate(encoder_outputs=encoded, **options, **task)[0].tolist()
+        with only_errors_logged():  # Whisper's `generate` warns of arguments that it passes to itself.
+            tokens = model.generate(encoder_outputs=encoded, **options, **task)[0].tolist()
         answer = [each for each in tokens[tokens.index(start_token) :] if each not in control]
         runs, reach = _split_window(answer, time_zero, steps)
         for start, end, text in runs:

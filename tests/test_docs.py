@@ -18,6 +18,7 @@ BLOCKS = [
     for page in PAGES
     if page != RECIPES
     for code in re.findall(r"(?s)```python\n(.*?)```", page.read_text())
+    if "import OpenAI" not in code  # tests/serve/test_process.py runs those against a server.
 ]
 
 

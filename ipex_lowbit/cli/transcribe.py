@@ -5,7 +5,6 @@ import errno
 import json
 import os
 
-from ..hf.logs import only_errors_logged
 from ..speech import Transcript, read_audio, takes_speech, transcribe
 from .loading import load
 from .streams import write_unicode
@@ -36,8 +35,5 @@ def transcribe_files(args: argparse.Namespace) -> None:
                 samples = read_audio(file, processor.feature_extractor.sampling_rate)
             except ValueError as error:
                 raise ValueError(f"{path}: {error}") from None
-        with only_errors_logged():  # Whisper's `generate` warns of arguments that it passes to itself.
-            transcript = transcribe(
-                model, processor, samples, args.language, args.prompt, timestamps=args.format != "text"
-            )
+        transcript = transcribe(model, processor, samples, args.language, args.prompt, timestamps=args.format != "text")
         print(_formatted(transcript, path, args.format), end="", flush=True)

@@ -18,8 +18,16 @@ _SETTINGS = ("modules.json", "config_sentence_transformers.json", "sentence_*_co
 @dataclass(frozen=True)
 class SentenceFiles:
     source: Path
-    folders: list[str]
-    pools: bool  # A model with a pooling module runs without the head that its config.json may name.
+    modules: list[tuple[Path, str]]  # Each one's folder, and the name of its class.
+
+    @property
+    def folders(self) -> list[str]:
+        return [folder.as_posix() for folder, _ in self.modules if folder.parts]
+
+    @property
+    def pools(self) -> bool:
+        """A model with a pooling module runs without the head that its config.json may name."""
+        return any(kind == "Pooling" for _, kind in self.modules)
 
     def copy_to(self, target: Path) -> None:
         for path in (path for pattern in _SETTINGS for path in self.source.glob(pattern)):
@@ -43,9 +51,8 @@ def find_sentence_files(name: str) -> SentenceFiles | None:
     for folder, _ in modules:
         if folder.is_absolute() or ".." in folder.parts:
             raise CheckpointError(f"{path} names the folder {folder}, which is outside the model's.")
-    folders = [folder.as_posix() for folder, _ in modules if folder.parts]
-    source = path.parent
-    if not os.path.isdir(name):
-        patterns = [*_SETTINGS, *(f"{glob.escape(folder)}/*" for folder in folders)]
-        source = Path(snapshot_download(name, allow_patterns=patterns))
-    return SentenceFiles(source, folders, any(kind.endswith(".Pooling") for _, kind in modules))
+    files = SentenceFiles(path.parent, [(folder, kind.rpartition(".")[2]) for folder, kind in modules])
+    if os.path.isdir(name):
+        return files
+    patterns = [*_SETTINGS, *(f"{glob.escape(folder)}/*" for folder in files.folders)]
+    return SentenceFiles(Path(snapshot_download(name, allow_patterns=patterns)), files.modules)

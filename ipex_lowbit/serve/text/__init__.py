@@ -1,0 +1,1 @@
+"""Generates text for the routes that continue a prompt."""
