@@ -4,6 +4,7 @@ import argparse
 import json
 import shlex
 import subprocess
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,15 +21,25 @@ class Peer:
     command: list[str]  # A llama-bench and its own flags.
     models: Path
 
-    def rate(self, size: str, low_bit: str, threads: int, *arguments: object) -> float:
-        """Tokens per second of one test."""
+    def _figure(self, name: str, command: Sequence[object], size: str, low_bit: str, *test: object) -> float:
+        """Runs a test on a model, and returns one field of the JSON that it prints."""
         model = self.models / f"{size}-{GGUF_TYPES[low_bit]}.gguf"
-        command = [*self.command, "-m", model, "-t", threads, "-r", 1, "-o", "json", *arguments]
-        done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace", check=False)
+        words = list(map(str, [*command, "-m", model, *test]))
+        done = subprocess.run(words, capture_output=True, text=True, errors="replace", check=False)
         if done.returncode:
             raise RuntimeError(f"{self.name} failed on {model}:\n{done.stderr[-2000:]}")
         # ik_llama.cpp logs to its output too.
-        return float(json.loads(done.stdout.rpartition('"avg_ts":')[2].partition(",")[0]))
+        return float(json.loads(done.stdout.rpartition(f'"{name}":')[2].partition(",")[0]))
+
+    def rate(self, size: str, low_bit: str, threads: int, *arguments: object) -> float:
+        """Tokens per second of one test."""
+        return self._figure("avg_ts", self.command, size, low_bit, "-t", threads, "-r", 1, "-o", "json", *arguments)
+
+    def batched_rate(self, size: str, low_bit: str, threads: int, texts: int, prompt: int, new: int) -> float:
+        """New tokens per second over the prompts and the answers, by the llama-batched-bench beside llama-bench."""
+        program = Path(self.command[0]).with_name("llama-batched-bench")
+        test = ("-t", threads, "-npl", texts, "-npp", prompt, "-ntg", new, "-c", texts * (prompt + new))
+        return texts * new / self._figure("t", [program], size, low_bit, *test, "--output-format", "jsonl")
 
     def rate_at_depth(self, size: str, low_bit: str, threads: int, depth: int, tokens: int) -> float:
         """Decodes after `depth` tokens in an 8-bit cache. ik_llama.cpp has a flag of its own for that."""

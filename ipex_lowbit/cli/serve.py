@@ -55,3 +55,4 @@ def serve(args: argparse.Namespace) -> None:
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
         print(f"Serving {options.model_name} at {url} on {explain(model).backend}", flush=True)
         server.work(listener)
+        gc.unfreeze()  # Triton would report its objects as leaked.

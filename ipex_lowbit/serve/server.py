@@ -41,6 +41,7 @@ class Server(uvicorn.Server):
         config = uvicorn.Config(
             create_app(self.service, options, metrics, self._tasks),
             lifespan="off",
+            http="h11",  # It limits the size of the headers, as httptools does not.
             ws="none",
             log_level="warning",
             access_log=False,

@@ -61,6 +61,7 @@ class Generation:
     count: int = 0
 
     def __post_init__(self) -> None:
+        self.loop = asyncio.get_running_loop()
         self._text, self._pieces = TextStream(self.task.body.stop), list[Piece]()
 
     def note_logits(self, ids: Tensor, logits: Tensor) -> Tensor:

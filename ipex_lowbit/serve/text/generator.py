@@ -1,6 +1,5 @@
 """Joins the event loop's requests to the scheduler on the model's thread."""
 
-import asyncio
 import contextlib
 import time
 import warnings
@@ -26,6 +25,7 @@ from .decoding import Vocabulary
 from .forward_scheduler import ForwardScheduler
 from .generation import Generation, Piece, Task
 from .grammars import Grammars, Mask
+from .mail import Mail
 from .sampling import Sampling
 
 _TOKENS_PER_STEP = 256  # The streams beside a long prompt get a token after each chunk of this size.
@@ -64,11 +64,6 @@ def _scheduler_for(model: Any, options: Options) -> Scheduler | ForwardScheduler
     )
 
 
-def _deliver(mail: list[tuple[Generation, list[Piece] | Exception]]) -> None:
-    for generation, item in mail:
-        generation.queue.put_nowait(item)
-
-
 async def _pieces_of(generation: Generation, request: Request, usage: Usage) -> AsyncIterator[Piece]:
     while True:
         if isinstance(pieces := await generation.queue.get(), Exception):
@@ -99,8 +94,7 @@ class Generator:
         if most < 2:
             raise ValueError("--kv-memory is too small for any request")
         self.context = chosen_context(options.context, most, cause)
-        self._mail: list[tuple[Generation, list[Piece] | Exception]] = []
-        self._is_stepping = False
+        self._mail, self._is_stepping = Mail(), False
         metrics.running.set_function(lambda: len(scheduler.running))
         metrics.waiting.set_function(lambda: len(scheduler.waiting))
         metrics.prefix_cache_bytes.set_function(lambda: scheduler.prefixes.nbytes if scheduler.prefixes else 0)
@@ -122,7 +116,6 @@ class Generator:
     @contextlib.contextmanager
     def generating(self, task: Task, usage: Usage) -> Iterator[AsyncIterator[Piece]]:
         """The task leaves the batch with the block, however that ends."""
-        self._loop = asyncio.get_running_loop()
         generation, start = Generation(task, self.vocabulary, self.sampling.end_tokens), time.perf_counter()
         request = Request(task.prompt.ids, Sampler(), bool, opening=task.prompt.opening)
         self.worker.post(partial(self._add, request, generation, start))
@@ -134,7 +127,7 @@ class Generator:
     def _add(self, request: Request, generation: Generation, start: float) -> None:
         task, body, prompt = generation.task, generation.task.body, request.prompt
         request.is_finished = partial(self._take_token, request, generation, start)
-        request.on_error = lambda error: self._mail.append((generation, error))
+        request.on_error = partial(self._mail.add, generation)
         request.is_repeatable = body.seed is not None or self.sampling.is_greedy(body)
         ends = [place + 1 for place, token in enumerate(prompt) if token in self.sampling.end_tokens]
         request.message_ends = ends[:1] + ends[-1:]
@@ -148,6 +141,7 @@ class Generator:
                 self.scheduler.add(request, task.prompt.inputs)
         except Exception as error:
             request.on_error(error)
+        self._mail.deliver()  # The next step may be a long one.
         if not self._is_stepping:
             self._is_stepping = True
             self.worker.post(self._step)
@@ -163,7 +157,7 @@ class Generator:
             self.metrics.cached_tokens.inc(request.cached_tokens)
         self.metrics.generated_tokens.inc()
         if pieces := generation.add(history.latest[0]):
-            self._mail.append((generation, pieces))
+            self._mail.add(generation, pieces)
         return bool(pieces and pieces[-1].finish_reason)
 
     def _step(self) -> None:
@@ -176,10 +170,7 @@ class Generator:
             assert newest.on_error is not None
             self.scheduler.remove(newest)
             newest.on_error(error)
-        if self._mail:
-            with contextlib.suppress(RuntimeError):  # The event loop has closed.
-                self._loop.call_soon_threadsafe(_deliver, self._mail)
-            self._mail = []
+        self._mail.deliver_if_due()
         self._is_stepping = bool(self.scheduler)
         if self._is_stepping:
             self.worker.post(self._step)
