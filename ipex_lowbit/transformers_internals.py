@@ -187,8 +187,9 @@ def settled_config(model: Any, generation_config: Any, options: dict[str, Any]) 
     return config, set(unknown)
 
 
-def logits_processors(model: Any, generation_config: Any, prompt: Tensor) -> Any:
-    return model._get_logits_processor(generation_config, prompt.shape[1], prompt, device=prompt.device)
+def logits_processors(model: Any, generation_config: Any, prompt: Tensor, start: int) -> Any:
+    """`start` is the length of the text before the first new token: the prompt's, unless an encoder reads that."""
+    return model._get_logits_processor(generation_config, start, prompt, device=prompt.device)
 
 
 def stopping_criteria(model: Any, generation_config: Any, tokenizer: Any) -> Any:

@@ -120,25 +120,25 @@ class InProcess(Running):
         self.model, self.processor, self.key, self.prompts = model, processor, options.api_key, []
         self.server = Server(model, processor, options, sentence_files)
         if completions := self.server.service.completions:
-            self._steer(completions.generator)
+            self._steer(completions.text_model)
         listener = bound_socket("127.0.0.1", 0)
         listener.listen()
         self.thread = threading.Thread(target=self.server.work, args=[listener], daemon=True)
         self.thread.start()
         self.connect(listener.getsockname()[1])
 
-    def _steer(self, generator):
-        self.generator, make = generator, generator.sampling.sampler
+    def _steer(self, text_model):
+        self.text_model, make = text_model, text_model.sampling.sampler
 
         def sampler(body, prompt, choice, first, last):
             self.prompts.append(prompt)
             own = [self._waiting] if self.pause else []
             if self.script:
-                said = generator.tokenizer.encode(self.script.pop(0), add_special_tokens=False)
+                said = text_model.tokenizer.encode(self.script.pop(0), add_special_tokens=False)
                 own.append(lambda ids, scores: self._favour(scores, said[ids.shape[1] - len(prompt) :]))
             return make(body, prompt, choice, [*first, *own], last)
 
-        generator.sampling.sampler = sampler
+        text_model.sampling.sampler = sampler
 
     def _waiting(self, ids, scores):
         assert self.pause is None or self.pause.wait(60)

@@ -91,17 +91,17 @@ class Conversation:
         return {"role": role, "content": parts if self.takes_images else text}
 
     def _inputs(self) -> dict[str, Any]:
-        prompter = self.prompter
+        prompter, messages = self.prompter, self.prompter.marked_messages(self.messages)
         if prompter.chat_template:
-            inputs = prompter.chat_inputs(self.messages)
+            inputs = prompter.chat_inputs(messages)
         else:
             parts = [
                 part
-                for message in prompter.as_text(self.messages)
+                for message in messages
                 for part in (message["content"] if self.takes_images else [{"text": message["content"]}])
             ]
             text = "\n".join(part["text"] if "text" in part else str(prompter.processor.image_token) for part in parts)
-            inputs = prompter.inputs(text, self.messages, add_special_tokens=True)
+            inputs = prompter.inputs(text, messages, add_special_tokens=True)
         return {name: value.to(self.model.device) for name, value in inputs.items()}
 
     def _rewind(self, ids: Tensor) -> int:

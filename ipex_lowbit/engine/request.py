@@ -20,7 +20,7 @@ class Opening(NamedTuple):
 
     length: int
     digest: int  # It stands for those tokens and their images, and is no token id.
-    run: Callable[[], Sequence]
+    run: Callable[[Callable[[], None]], Sequence]  # It is given `Request.check_wanted`.
 
 
 @dataclass(eq=False)
@@ -33,6 +33,7 @@ class Request:
     is_repeatable: bool = True  # Its logits may not depend on what the prefix cache holds.
     message_ends: Iterable[int] = ()  # Other prompts are likely to share the tokens before each of these.
     on_error: Callable[[Exception], None] | None = None  # With it, a request that fails is dropped and nothing raised.
+    check_wanted: Callable[[], None] = lambda: None  # Work that outlasts a step calls it, and it may raise.
     tokens: list[int] = field(default_factory=list)  # The new ones so far.
     logprobs: list[float] = field(default_factory=list)
     cached_tokens: int = 0

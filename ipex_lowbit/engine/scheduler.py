@@ -173,7 +173,7 @@ class Scheduler:
         text = request.prompt + request.tokens
         each.offered, each.is_exact = match.length, match.is_exact
         if request.opening and not match.length:
-            each.sequence = request.opening.run()
+            each.sequence = request.opening.run(request.check_wanted)
             self._offer(each)
         else:
             each.sequence = Sequence(self.new_states())

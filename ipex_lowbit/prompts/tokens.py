@@ -37,7 +37,9 @@ class Prompter:
         self.takes_images = hasattr(processor, "image_processor")
         templates = getattr(processor, "chat_template", None) or ""
         self.chat_template = "\n".join(templates.values()) if isinstance(templates, dict) else templates
-        special = special_tokens(self.tokenizer).values()
+        self._special_pieces = special_tokens(self.tokenizer)
+        special = list(self._special_pieces.values())
+        self._special_pieces.pop(self.tokenizer.unk_token_id, None)
         markup = [name for name in self.tokenizer.get_added_vocab() if name in self.chat_template]
         self._special, self._special_or_markup = _any_of(special), _any_of({*special, *markup})
         if backend := getattr(self.tokenizer, "backend_tokenizer", None):
@@ -49,33 +51,42 @@ class Prompter:
             raise ValueError(f"this model's tokenizer cannot read {spelling[0]} as text")
         return _LEADING_SIGNS.sub(lambda signs: signs[0] + _MARK, spelling[0], 1)
 
-    def as_text(self, value: Any, spellings: re.Pattern[str] | None = None) -> Any:
-        """Marks the special tokens in a string, or in all the strings within lists and dicts."""
+    def _marked(self, value: Any, spellings: re.Pattern[str]) -> Any:
         if isinstance(value, dict):
-            return {self.as_text(key, spellings): self.as_text(each, spellings) for key, each in value.items()}
+            return {self._marked(key, spellings): self._marked(each, spellings) for key, each in value.items()}
         if isinstance(value, list):
-            return [self.as_text(each, spellings) for each in value]
+            return [self._marked(each, spellings) for each in value]
         count = int(isinstance(value, str))
         while count:  # One spelling may hold another.
-            value, count = (spellings or self._special).subn(self._break, value)
+            value, count = spellings.subn(self._break, value)
         return value
+
+    def marked_messages(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Markup that is not special, such as `<think>`, stays a token only where the model wrote it."""
+        return [
+            self._marked(each, self._special if each["role"] == "assistant" else self._special_or_markup)
+            for each in messages
+        ]
+
+    def marked_tools(self, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        return self._marked(tools, self._special_or_markup)
 
     def text_ids(self, text: str) -> list[int]:
         """The ids of a plain text, between the special tokens that the tokenizer itself adds."""
-        return self.tokenizer(self.as_text(text), verbose=False)["input_ids"]
+        encoded = self.tokenizer(text, split_special_tokens=True, return_special_tokens_mask=True, verbose=False)
+        ids: list[int] = []
+        for token, is_added in zip(encoded["input_ids"], encoded["special_tokens_mask"], strict=True):
+            # A Unigram vocabulary holds the special tokens as pieces too, and finds them in any text.
+            spelling = None if is_added else self._special_pieces.get(token)
+            ids += self.tokenizer.convert_tokens_to_ids(list(spelling)) if spelling else [token]
+        return ids
+
+    def render(self, messages: list[dict[str, Any]], **arguments: Any) -> str:
+        return self.processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **arguments)
 
     def chat_inputs(self, messages: list[dict[str, Any]], **arguments: Any) -> dict[str, Tensor]:
-        """The model's inputs for the next answer. An image is a part of the form `{"type": "image", "image": ...}`.
-
-        Markup that is not special, such as `<think>`, stays a token only where the model wrote it.
-        """
-        marked = [
-            self.as_text(each, self._special if each["role"] == "assistant" else self._special_or_markup)
-            for each in messages
-        ]
-        arguments = self.as_text(arguments, self._special_or_markup)
-        text = self.processor.apply_chat_template(marked, add_generation_prompt=True, tokenize=False, **arguments)
-        return self.inputs(text, messages, add_special_tokens=False)
+        """The model's inputs for the answer to marked messages. An image is a part with the key "image"."""
+        return self.inputs(self.render(messages, **arguments), messages, add_special_tokens=False)
 
     def inputs(self, text: str, messages: list[dict[str, Any]], add_special_tokens: bool) -> dict[str, Tensor]:
         """The model's inputs for a text that is marked already, with the images of those messages."""

@@ -12,8 +12,8 @@ from .context import ids_of
 from .errors import ApiError
 from .events import SendEvent
 from .text.fields import GenerationBody, TopLogprobs
-from .text.generation import Logprob, Piece, Prompt, Task
-from .text.generator import Generator, Usage
+from .text.generation import Logprob, Piece, Prompt, TextTask
+from .text.model import TextModel, Usage
 from .text.responses import Json, envelope, respond
 
 _DEFAULT_TOKENS = 16
@@ -54,37 +54,37 @@ def _characters(logprob: Logprob) -> int:
     return sum(byte & 0xC0 != 0x80 for byte in logprob.data)
 
 
-class Completions:
-    def __init__(self, generator: Generator, model_name: str) -> None:
-        self.generator, self.model_name = generator, model_name
+class CompletionRoute:
+    def __init__(self, text_model: TextModel, model_name: str) -> None:
+        self.text_model, self.model_name = text_model, model_name
 
-    def _prepare(self, body: CompletionBody) -> list[tuple[str, Task]]:
+    def _prepare(self, body: CompletionBody) -> list[tuple[str, TextTask]]:
         """Returns each choice's task, with the text of its prompt."""
-        generator = self.generator
+        text_model = self.text_model
         if not 1 <= len(body.prompt) * body.n <= limits.CHOICES:
             raise ApiError(f"The number of prompts times 'n' must be from 1 to {limits.CHOICES}.", "prompt")
         if body.best_of not in (None, body.n):
             raise ApiError("'best_of' is not supported, unless it equals 'n'.", "best_of")
         if body.echo and body.logprobs is not None:
             raise ApiError("'echo' is not supported with 'logprobs': a prompt's tokens are not scored.", "echo")
-        generator.sampling.biases(body)
+        text_model.sampling.check(body)
         prompts = []
         for given in body.prompt:
-            ids = ids_of(given, generator.prompter, generator.vocabulary_size, generator.context, "prompt")
-            room = generator.room_after(ids, body.max_tokens, "prompt", "max_tokens")
-            text = given if isinstance(given, str) else generator.tokenizer.decode(given)
+            ids = ids_of(given, text_model.prompter, text_model.vocabulary_size, text_model.context, "prompt")
+            room = text_model.room_after(ids, body.max_tokens, "prompt", "max_tokens")
+            text = given if isinstance(given, str) else text_model.tokenizer.decode(given)
             prompts.append((text, Prompt(ids), body.max_tokens or min(room, _DEFAULT_TOKENS)))
-        options = {"starts_text": generator.model.config.is_encoder_decoder, "is_read_at_once": body.stream}
+        options = {"starts_text": text_model.model.config.is_encoder_decoder, "is_read_at_once": body.stream}
         return [
-            (text, Task(prompt, body, choice, most, body.logprobs, **options))
+            (text, TextTask(prompt, body, choice, most, body.logprobs, **options))
             for (text, prompt, most), choice in product(prompts, range(body.n))
         ]
 
     async def _choose(
-        self, index: int, text: str, task: Task, usage: Usage, echo: bool, send: SendEvent | None
+        self, index: int, text: str, task: TextTask, usage: Usage, echo: bool, send: SendEvent | None
     ) -> Json:
         pieces, offset = [Piece(-1, text, None, None)] if echo else [], len(text)
-        with self.generator.generating(task, usage) as new_pieces:
+        with self.text_model.generating(task, usage) as new_pieces:
             async for piece in new_pieces:
                 pieces.append(piece)
                 if send and (piece.text or piece.finish_reason):
@@ -94,7 +94,7 @@ class Completions:
         return {} if send else _choice(index, pieces, offset, task.top_logprobs is not None)
 
     async def __call__(self, body: CompletionBody) -> Response:
-        tasks = await self.generator.worker.prepare(self._prepare, body)
+        tasks = await self.text_model.worker.prepare(self._prepare, body)
         usages = [Usage(len(task.prompt.ids)) for _, task in tasks]
         choices = [
             partial(self._choose, index, text, task, usages[index], body.echo)

@@ -27,20 +27,20 @@ def check_characters(count: int, context: int, param: str) -> None:
         raise too_long(message, param)
 
 
-def ids_of(text: str | list[int], prompter: Prompter, vocabulary: int, context: int, param: str) -> list[int]:
-    """Takes a text, or token ids that the client has made."""
-    if not text:
-        raise ApiError(f"'{param}' may not be empty.", param)
-    if isinstance(text, str):
-        check_characters(len(text), context, param)
-    try:
-        ids = prompter.text_ids(text) if isinstance(text, str) else text
-    except ValueError as error:
-        raise ApiError(f"Invalid '{param}': {error}.", param) from None
+def check_ids(ids: list[int], vocabulary: int, context: int, param: str) -> None:
     if not ids:
         raise ApiError(f"'{param}' has no tokens.", param)
     if len(ids) > context:
         raise too_long(f"'{param}' has {len(ids)} tokens, and the maximum context length is {context}.", param)
     if min(ids) < 0 or max(ids) >= vocabulary:
         raise ApiError(f"'{param}' holds a token id that is not from 0 to {vocabulary - 1}.", param)
+
+
+def ids_of(text: str | list[int], prompter: Prompter, vocabulary: int, context: int, param: str) -> list[int]:
+    """Takes a text, or token ids that the client has made."""
+    if not text:
+        raise ApiError(f"'{param}' may not be empty.", param)
+    if isinstance(text, str):
+        check_characters(len(text), context, param)
+    check_ids(ids := prompter.text_ids(text) if isinstance(text, str) else text, vocabulary, context, param)
     return ids

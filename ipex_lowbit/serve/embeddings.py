@@ -47,7 +47,7 @@ def _batches(texts: list[list[int]]) -> list[list[int]]:
     return batches
 
 
-class Embeddings:
+class EmbeddingRoute:
     def __init__(
         self, model: Any, prompter: Prompter, pooling: Pooling, options: Options, worker: Worker, metrics: Metrics
     ) -> None:

@@ -21,5 +21,9 @@ class ApiError(Exception):
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
 
+class Abandoned(Exception):
+    """It ends the work for a request that has been cancelled."""
+
+
 def too_long(message: str, param: str) -> ApiError:
     return ApiError(message, param, code="context_length_exceeded")

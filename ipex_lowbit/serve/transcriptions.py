@@ -13,7 +13,7 @@ from starlette.responses import PlainTextResponse, Response
 from ..speech import Transcript, read_audio, transcribe
 from . import limits
 from .bodies import Body, only, validated
-from .errors import ApiError
+from .errors import Abandoned, ApiError
 from .text.responses import json_response
 from .worker import Worker
 
@@ -25,11 +25,8 @@ class TranscriptionBody(Body):
     prompt: Annotated[str, Field(max_length=8192)] = ""
     response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
     temperature: Annotated[float, Field(ge=0, le=1)] = 0
-    timestamp_granularities: Annotated[Any, only(["segment"])] = None
+    timestamp_granularities: Annotated[Any, only("segment")] = None
     stream: Annotated[Any, only("false", "False")] = None
-
-
-class _Abandoned(Exception): ...
 
 
 @contextlib.contextmanager
@@ -46,8 +43,9 @@ def parse_form(form: FormData) -> tuple[TranscriptionBody, UploadFile]:
     file = form.get("file")
     if not isinstance(file, UploadFile):
         raise ApiError("'file' is required, as a file in a multipart/form-data body.", "file")
-    fields = {name.removesuffix("[]"): form.getlist(name) if name.endswith("[]") else form[name] for name in form}
-    del fields["file"]
+    fields: dict[str, Any] = {name.removesuffix("[]"): form[name] for name in form if name != "file"}
+    if others := set(form.getlist("timestamp_granularities[]")) - {"segment"}:
+        fields["timestamp_granularities"] = others.pop()
     return validated(TranscriptionBody, fields, strict=False), file
 
 
@@ -65,7 +63,7 @@ def _response(transcript: Transcript, kind: str) -> Response:
     return json_response(result | details | {"segments": segments})
 
 
-class Transcriptions:
+class TranscriptionRoute:
     def __init__(self, model: Any, processor: Any, worker: Worker) -> None:
         self.model, self.processor, self.worker = model, processor, worker
         self._places = asyncio.Semaphore(_DECODED_AT_ONCE)
@@ -75,7 +73,7 @@ class Transcriptions:
 
         def check() -> None:
             if not is_wanted:
-                raise _Abandoned
+                raise Abandoned
 
         rate = self.processor.feature_extractor.sampling_rate
         options = (body.language or None, body.prompt or None, body.temperature, has_times, check)

@@ -21,7 +21,8 @@ def test_spellings_within_spellings_and_markup_that_is_not_special():
     tokenizer = servers.tokenizer(servers.CHAT_TEMPLATE + "{# <think> #}", special=["<<b>>", "<b>", "b>>"])
     tokenizer.add_tokens(["<think>"])
     prompter, text = Prompter(tokenizer), "<<b>> <think>"
-    ids = prompter.chat_inputs([{"role": role, "content": text} for role in ("user", "assistant")])["input_ids"][0]
+    messages = prompter.marked_messages([{"role": role, "content": text} for role in ("user", "assistant")])
+    ids = prompter.chat_inputs(messages)["input_ids"][0]
     added = [name for name in tokenizer.convert_ids_to_tokens(ids) if len(name) > 1]
     assert added == ["<|start|>", "<|stop|>", "<|start|>", "<think>", "<|stop|>", "<|start|>"]
     assert tokenizer.decode(ids).count(text) == 2

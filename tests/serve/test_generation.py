@@ -49,8 +49,8 @@ def test_neighbours_change_no_answer_and_share_their_steps(server, monkeypatch):
     def ask(number):
         return server.complete("word " * number * 9, max_tokens=200, seed=number, **LONG).choices[0].text
 
-    alone, sizes, run = list(map(ask, range(1, 7))), [], server.generator.scheduler._run
-    monkeypatch.setattr(server.generator.scheduler, "_run", lambda batch: sizes.append(len(batch)) or run(batch))
+    alone, sizes, run = list(map(ask, range(1, 7))), [], server.text_model.scheduler._run
+    monkeypatch.setattr(server.text_model.scheduler, "_run", lambda batch: sizes.append(len(batch)) or run(batch))
     with ThreadPoolExecutor(6) as pool:
         assert list(pool.map(ask, range(1, 7))) == alone
     assert max(sizes) > 1
@@ -72,6 +72,11 @@ def test_streams_hold_back_parts_of_characters_and_of_stop_strings(server, stop,
     server.script = ["é ENé 你好 END. EN"] * 2
     chunks, whole = list(server.chat(stop=stop, stream=True)), server.chat(stop=stop).choices[0]
     assert joined(chunks)["content"] == whole.message.content == expected and whole.finish_reason == "stop"
+
+
+def test_a_stop_string_may_spell_a_special_token(server):
+    server.script = ["a<pad>b<|start|>c"]
+    assert server.chat(stop="<|start|>").choices[0].message.content == "ab"
 
 
 def test_a_character_that_is_cut_short_is_marked(server):
@@ -161,6 +166,7 @@ def test_a_model_without_the_engine_is_served_and_says_so(kind):
     else:
         sizes = {"d_model": 64, "d_ff": 64, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 0}
         stock = transformers.T5ForConditionalGeneration(transformers.T5Config(**words, **sizes))
+    stock.generation_config.update(repetition_penalty=5.0, forced_bos_token_id=70)
     with pytest.warns(FallbackWarning, match="not batched"):
         server = InProcess(optimize_model(stock.eval(), "sym_int8"), tokenizer(None))
     with server:

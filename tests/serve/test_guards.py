@@ -43,7 +43,7 @@ def called(arguments):
         (CHAT, user([{"type": "image_url", "image_url": {"url": "data:"}}]), "messages[0].content[0].image_url"),
         (CHAT, user("a" * 5000), "messages"),
         (CHAT, user("a" * 5_000_000), "messages"),
-        (CHAT, called("{"), "messages[0].tool_calls[0].function.arguments"),
+        (CHAT, called({}), "messages[0].tool_calls[0].function.arguments"),
         (CHAT, {"temperature": 2.5}, "temperature"),
         (CHAT, {"temperature": "1"}, "temperature"),
         (CHAT, {"max_tokens": 0}, "max_tokens"),
@@ -51,7 +51,7 @@ def called(arguments):
         (CHAT, {"max_completion_tokens": 10**30}, "max_completion_tokens"),
         (CHAT, {"n": 65}, "n"),
         (CHAT, {"seed": 2**64}, "seed"),
-        (CHAT, {"stop": ""}, "stop[0]"),
+        (CHAT, {"stop": [""]}, "stop[0]"),
         (CHAT, {"stop": list("abcdefghijklmnopq")}, "stop"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs"),
         (CHAT, {"logit_bias": {"288": 1}, "stream": True}, "logit_bias"),
@@ -185,9 +185,11 @@ def test_a_failure_reaches_its_own_client_alone(server, monkeypatch):
     def ask(seed, stream=False):
         return server.complete("a", max_tokens=300, seed=seed, stream=stream, extra_body={"ignore_eos": True})
 
-    expected, make = ask(1).choices[0].text, server.generator.sampling.sampler
+    expected, make = ask(1).choices[0].text, server.text_model.sampling.sampler
     monkeypatch.setattr(
-        server.generator.sampling, "sampler", lambda body, *rest: make(body, *rest[:-1], [fail_later] * (body.seed - 1))
+        server.text_model.sampling,
+        "sampler",
+        lambda body, *rest: make(body, *rest[:-1], [fail_later] * (body.seed - 1)),
     )
     with ThreadPoolExecutor() as pool:
         good = pool.submit(ask, 1)
@@ -199,7 +201,7 @@ def test_a_failure_reaches_its_own_client_alone(server, monkeypatch):
 
 
 def test_a_step_without_memory_costs_only_the_newest_request(server, monkeypatch):
-    scheduler, run = server.generator.scheduler, server.generator.scheduler._run
+    scheduler, run = server.text_model.scheduler, server.text_model.scheduler._run
 
     def run_or_fail(batch):
         if len(batch) > 1:

@@ -2,13 +2,14 @@
 
 import base64
 import io
+import threading
 
 import openai
 import pytest
 import tiny
 import transformers
 from PIL import Image
-from servers import VOCABULARY, InProcess, tokenizer
+from servers import VOCABULARY, InProcess, tokenizer, wait_for
 
 from ipex_lowbit import FallbackWarning, optimize_model
 
@@ -68,6 +69,21 @@ def test_text_that_spells_the_image_token_stays_text(seer):
     seer.chat(asking(url_of(picture("red")), question="An <image> tag"), max_tokens=1)
     assert seer.prompts[-1].count(seer.processor.image_token_id) == 4
     assert "An <image> tag" in seer.processor.decode(seer.prompts[-1])
+
+
+def test_a_disconnect_ends_the_work_on_an_image(seer):
+    (first, second), seen, go_on = seer.model.model.vision_model.encoder.layers, [], threading.Event()
+    with (
+        first.register_forward_hook(lambda *_: (seen.append("first"), go_on.wait(60), None)[-1]),
+        second.register_forward_hook(lambda *_: seen.append("second")),
+    ):
+        connection = seer.send("/v1/chat/completions", {"messages": asking(url_of(picture("green")))})
+        wait_for(lambda: seen)
+        connection.close()
+        wait_for(lambda: not seer.metric("open_requests"))
+        go_on.set()
+        seer.wait_until_idle()
+    assert seen == ["first"]
 
 
 def test_more_requests_than_places_for_images(seer):

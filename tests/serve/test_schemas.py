@@ -54,6 +54,13 @@ def test_keys_that_the_schema_does_not_mention_are_left_out(server, extras, keys
     assert list(json.loads(server.chat(**under(schema)).choices[0].message.content)) == keys
 
 
+def test_keywords_that_rule_nothing_out(server):
+    server.script = ['{"a": "b", "c": {"d": 7}}']
+    numbers = {"propertyNames": {"type": "string"}, "additionalProperties": {"minimum": -(2**63), "maximum": 1e308}}
+    schema = {"properties": {"a": {"type": "string", "format": "path"}, "c": numbers}}
+    assert json.loads(server.chat(**under(schema)).choices[0].message.content) == {"a": "b", "c": {"d": 7}}
+
+
 def nested(depth):
     return {"type": "array", "items": nested(depth - 1)} if depth else {}
 
@@ -76,6 +83,7 @@ def test_the_costliest_schemas_within_the_limits_are_followed(server):
         ({"enum": [f"word {number}" for number in range(9000)]}, "64 KiB"),
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
+        ({"const": 12345678901234567891}, "an integer beyond"),
         ({"type": "whole"}, "whole"),
         ({"$ref": "#/nowhere"}, "nowhere"),
         ({"$ref": "other.json"}, "other.json"),
@@ -84,7 +92,7 @@ def test_the_costliest_schemas_within_the_limits_are_followed(server):
         ({"properties": 5, "required": 7}, "cannot be enforced"),
         (references(500), "1000 objects"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_schema_that_cannot_be_enforced_is_refused(server, schema, cause):
     with pytest.raises(openai.BadRequestError, match=cause) as refusal:

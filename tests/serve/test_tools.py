@@ -18,14 +18,17 @@ TOOLS = [WEATHER, {"type": "function", "function": {"name": "time"}}]
 ARGUMENTS = '{"city": "Zürich", "days": 2}'
 CALL = f'{{"name": "weather", "arguments": {ARGUMENTS}}}'
 TAGGED = f"<tool_call>\n{CALL}\n</tool_call>"
+RENDERED = '<tool_call>\n{"name": "NAME", "arguments": ARGUMENTS}\n</tool_call>'
+RENDERED_XML = "<tool_call>\n<function=NAME>ARGUMENTS"
 CALLED = ("weather", ARGUMENTS)
-SHOWS_TOOLS = "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}{{ m.tool_calls or '' }}{% endfor %}"
 tiny_model = functools.cache(chat_model)
 
 
-def speaking(signs, special=(), prompt_end="", **attributes):
-    """A server whose chat template has those signs of a dialect."""
-    own = tokenizer(f"{{# {signs} #}}{SHOWS_TOOLS}{CHAT_TEMPLATE}{prompt_end}", special)
+def speaking(call, signs="", special=(), prompt_end="", **attributes):
+    """A server whose chat template renders a call so, and holds those signs of how its model reasons."""
+    call = call.replace("NAME", "{{ c.function.name }}").replace("ARGUMENTS", "{{ c.function.arguments | tojson }}")
+    messages = CHAT_TEMPLATE.replace("<|stop|>", f"{{% for c in m.tool_calls or [] %}}{call}{{% endfor %}}<|stop|>")
+    own = tokenizer(f"{{# {signs} #}}{{{{ tools | tojson if tools }}}}{messages}{prompt_end}", special)
     for name, value in attributes.items():
         setattr(own, name, value)
     return InProcess(tiny_model(), own)
@@ -33,7 +36,7 @@ def speaking(signs, special=(), prompt_end="", **attributes):
 
 @pytest.fixture(scope="module")
 def thinker():
-    with speaking("<think> </think> <tool_call>", prompt_end="{{ '[quick]' if enable_thinking is false }}") as server:
+    with speaking(RENDERED, "<think>", prompt_end="{{ '[quick]' if enable_thinking is false }}") as server:
         yield server
 
 
@@ -57,41 +60,44 @@ THOUGHT = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 XML = "<function=weather>\n<parameter=city>\nZürich\n</parameter>\n<parameter=days>\n2\n</parameter>\n</function>"
 
 
-@pytest.mark.parametrize(
-    ("signs", "special", "thought", "text", "call"),
-    [
-        ("<tool_call>", [], "", "", TAGGED),
-        ("<tool_call> <function= <think>", [], "<think>Hm.</think>\n\n", "", f"<tool_call>\n{XML}\n</tool_call>"),
-        (
-            "<|channel> <|tool_call>",
-            GEMMA,
-            "<|channel>thought\nHm.<channel|>",
-            "",
-            '<|tool_call>call:weather{city:<|"|>Zürich<|"|>,days:2}<tool_call|>',
-        ),
-        (
-            "<|channel|> to=functions.",
-            HARMONY,
-            THOUGHT,
-            "<|channel|>final<|message|>",
-            f"<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{ARGUMENTS}",
-        ),
-        (
-            "<|tool_list_start|>",
-            ["<|tool_call_start|>", "<|tool_call_end|>"],
-            "",
-            "",
-            '<|tool_call_start|>[weather(city="Zürich", days=2)]<|tool_call_end|>',
-        ),
-        ("<|tool_call|>", ["<|tool_call|>"], "", "", f"<|tool_call|>[{CALL}]"),
-        ("[TOOL_CALLS]", ["[TOOL_CALLS]"], "", "", f"[TOOL_CALLS][{CALL}]"),
-        ("[TOOL_CALLS] [ARGS] [THINK]", ["[ARGS]"], "[THINK]Hm.[/THINK]", "", f"[TOOL_CALLS]weather[ARGS]{ARGUMENTS}"),
-        ("ipython", ["<|python_tag|>"], "", "", CALL.replace("arguments", "parameters")),
-    ],
-    ids=["qwen2.5", "qwen3.5", "gemma4", "gpt-oss", "lfm2", "granite", "mistral-v3", "mistral", "llama3"],
-)
-def test_each_dialect(signs, special, thought, text, call):
-    with speaking(signs, special) as server:
+LFM2 = ["<|tool_call_start|>", "<|tool_call_end|>"]
+PYTHON_CALL = '<|tool_call_start|>[weather(city="Zürich", days=2)]<|tool_call_end|>'
+DIALECTS = {
+    "qwen2.5": ((RENDERED,), "", "", TAGGED),
+    "qwen3.5": ((RENDERED_XML, "<think>"), "<think>Hm.</think>\n\n", "", f"<tool_call>\n{XML}\n</tool_call>"),
+    "gemma4": (
+        ("<|tool_call>call:NAME ARGUMENTS", "<|channel>", GEMMA),
+        "<|channel>thought\nHm.<channel|>",
+        "",
+        '<|tool_call>call:weather{city:<|"|>Zürich<|"|>,days:2}<tool_call|>',
+    ),
+    "gpt-oss": (
+        ('to={{ "functions." }}NAME<|channel|>commentary json<|message|>ARGUMENTS', "", HARMONY),
+        THOUGHT,
+        "<|channel|>final <|constrain|>json<|message|>",
+        f"<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{ARGUMENTS}",
+    ),
+    "lfm2": (("", "", LFM2), "", "", PYTHON_CALL),
+    "granite": (("", "", ["<|tool_call|>"]), "", "", f"<|tool_call|>[{CALL}]"),
+    "mistral-v3": (('[TOOL_CALLS][{"name": "NAME", ARGUMENTS', "", ["[TOOL_CALLS]"]), "", "", f"[TOOL_CALLS][{CALL}]"),
+    "mistral": (
+        ("[TOOL_CALLS]NAME[ARGS]ARGUMENTS", "[THINK]", ["[ARGS]"]),
+        "[THINK]Hm.[/THINK]",
+        "",
+        f"[TOOL_CALLS]weather[ARGS]{ARGUMENTS}",
+    ),
+    "llama3": (
+        ('<|end_header_id|>{"name": "NAME", "parameters": ARGUMENTS}', "", ["<|python_tag|>"]),
+        "",
+        "",
+        CALL.replace("arguments", "parameters"),
+    ),
+}
+
+
+@pytest.mark.parametrize(("template", "thought", "text", "call"), DIALECTS.values(), ids=DIALECTS)
+def test_each_dialect(template, thought, text, call):
+    with speaking(*template) as server:
         reasoning = thought and "Hm."
         assert said(server, thought + call, tools=TOOLS) == (reasoning, None, [CALLED], "tool_calls")
         assert server.processor.decode(server.prompts[-1]).startswith('[{"type": "function"')
@@ -105,12 +111,12 @@ def test_the_tokenizers_own_response_template_comes_first():
         "content": {},
     }
     template = {"start_anchor": "<|start|>assistant\n", "fields": fields}
-    with speaking("<tool_call>", prompt_end="((", response_template=template) as server:
+    with speaking(RENDERED, prompt_end="((", response_template=template) as server:
         assert said(server, f"Hm.))Well.CALL{CALL}OVER", tools=TOOLS) == ("Hm.", "Well.", [CALLED], "tool_calls")
 
 
 def test_a_prompt_that_ends_inside_the_reasoning():
-    with speaking("</think>", prompt_end="<think>\n") as server:
+    with speaking(RENDERED, prompt_end="<think>\n") as server:
         assert said(server, "Hm.</think>\n\nA <think> tag.") == ("Hm.", "A <think> tag.", [], "stop")
 
 
@@ -132,7 +138,7 @@ def test_a_template_with_tools_gets_earlier_arguments_as_objects(thinker):
         {"role": "tool", "tool_call_id": "1", "content": ""},
     ]
     thinker.chat(messages, tools=TOOLS, max_tokens=1)
-    assert "'arguments': {'city': 'Zürich', 'days': 2}" in thinker.processor.decode(thinker.prompts[-1])
+    assert TAGGED in thinker.processor.decode(thinker.prompts[-1])
     thinker.chat(tools=[{"type": "function", "function": {"name": "f", "parameters": {"<|stop|>": 1}}}], max_tokens=1)
     assert thinker.prompts[-1].count(END) == 1 and '{"<|stop|>": 1}' in thinker.processor.decode(thinker.prompts[-1])
 
@@ -167,9 +173,8 @@ def test_a_loose_tool_whose_schema_cannot_be_enforced_takes_any_object(server):
     ("tool", "first", "options"),
     [
         (WEATHER, TAGGED.replace("}}", "}"), {}),
-        (WEATHER, TAGGED.replace("weather", "climate"), {}),
+        (WEATHER, TAGGED.replace("weather", "climate"), {"tool_choice": "required"}),
         (WEATHER, TAGGED.replace("2", "NaN"), {}),
-        (WEATHER, "<tool_call>5</tool_call>", {}),
         (STRICT, TAGGED.replace("2", "20"), {}),
         (WEATHER, "No need.", {"tool_choice": "required"}),
         (WEATHER, "", {"tool_choice": "required"}),
@@ -181,12 +186,42 @@ def test_a_bad_call_is_made_again_after_the_reasoning(thinker, tool, first, opti
     assert thinker.processor.decode(thinker.prompts[-1]).endswith("assistant\n<think>Hm.</think><tool_call>\n")
 
 
+@pytest.mark.parametrize(
+    "text",
+    ["I use the <tool_call> tag all the time.", TAGGED.replace("weather", "climate"), "<tool_call>5</tool_call>"],
+)
+def test_text_that_names_no_tool_is_not_made_into_a_call(thinker, text):
+    assert said(thinker, text, tools=TOOLS) == ("", text, [], "stop")
+
+
+def test_json_that_only_looks_like_a_call():
+    with speaking(*DIALECTS["llama3"][0]) as server:
+        assert said(server, '{"name": "Bob"}', tools=TOOLS) == ("", '{"name": "Bob"}', [], "stop")
+        options = {"tools": TOOLS, "response_format": {"type": "json_object"}}
+        assert said(server, '{"name": "Bob"}', '{"name": "Ann"}', **options)[1] == '{"name": "Ann"}'
+        assert server.prompts[-1] == server.prompts[-2]
+
+
+def test_calls_in_xml_are_whole_and_typed():
+    parameters = {"properties": {"city": {"$ref": "#/$defs/City"}, "days": {"enum": [1, 2]}}}
+    tool = {"type": "function", "function": {"name": "weather", "parameters": parameters}}
+    parameters["$defs"] = {"City": {"anyOf": [{"type": "object"}, {"type": "null"}]}}
+    with speaking(RENDERED_XML) as server:
+        nested = f"<tool_call>\n{XML}\n</tool_call>".replace("Zürich", '{"a": 1}')
+        assert said(server, nested, tools=[tool])[2] == [("weather", '{"city": {"a": 1}, "days": 2}')]
+        assert said(server, f"<tool_call>\n{XML[:40]}", CALL, tools=TOOLS)[2] == [CALLED]
+
+
+def test_the_first_line_keeps_its_indent(thinker):
+    assert said(thinker, "    a = 1")[1] == said(thinker, "<think>Hm.</think>\n\n    a = 1")[1] == "    a = 1"
+
+
 def test_a_good_strict_call_is_made_once(thinker):
     assert said(thinker, TAGGED, tools=[STRICT])[2] == [CALLED]
 
 
 def test_a_call_that_is_cut_short_is_not_lost(thinker):
-    assert said(thinker, TAGGED, tools=TOOLS, max_tokens=20) == ("", '\n{"name":', [], "length")
+    assert said(thinker, TAGGED, tools=TOOLS, max_tokens=20) == ("", TAGGED[:20], [], "length")
 
 
 def test_a_schema_leaves_room_for_reasoning_and_for_calls(thinker):

@@ -107,7 +107,7 @@ class _BatchRun:
         stops = StopRule(internals.stopping_criteria(self.model, config, self.tokenizer))
         request = Request(prompt, Sampler(), lambda history: stops(history)[0], self.wants_logprobs)
         self.scheduler.add(request)  # This checks the ids.
-        processors = internals.logits_processors(self.model, config, torch.tensor([prompt], device=device))
+        processors = internals.logits_processors(self.model, config, torch.tensor([prompt], device=device), len(prompt))
         vocabulary = self.plan.description.head.out_features
         request.sampler = sampler_of(
             processors, bool(config.do_sample), vocabulary, device.type == "cpu", self.wants_logprobs

@@ -1,15 +1,16 @@
 """The parts of a `generate()` call, for a caller that chooses the tokens and takes turns among several texts."""
 
 import hashlib
-from collections.abc import Generator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ... import transformers_internals as internals
-from ...engine import Opening, Sequence
+from ...engine import Opening, Sequence, TokenHistory
 from .logits import LogitsSource
 
 Inputs = dict[str, Tensor]  # What a processor makes of one prompt.
@@ -33,9 +34,22 @@ def _prepared(model: Any, inputs: Inputs) -> tuple[Tensor, Any, dict[str, Any]]:
     return type(model).generate(model, **given, **_ONE_PLAIN_ROW, **limits, custom_generate=_hand_back)
 
 
-def _run_opening(model: Any, inputs: Inputs) -> Sequence:
-    ids, config, arguments = _prepared(model, inputs)
-    return LogitsSource(model, ids, config, arguments, runs_foreign_code=False).sequence_after_prompt()
+@contextmanager
+def _checking_between_layers(model: Any, check: Callable[[], None]) -> Iterator[None]:
+    """A prompt with images can take a minute. A hook on a layer itself leaves the layer fused."""
+    with ExitStack() as hooks:
+        for layers in (each for each in model.modules() if isinstance(each, nn.ModuleList)):
+            for layer in layers:
+                hooks.enter_context(layer.register_forward_pre_hook(lambda *_: check()))
+        yield
+
+
+def _run_opening(model: Any, inputs: Inputs, check: Callable[[], None]) -> Sequence:
+    with _checking_between_layers(model, check):
+        ids, config, arguments = _prepared(model, inputs)
+    source = LogitsSource(model, ids, config, arguments, runs_foreign_code=False)  # It would refuse the hooks.
+    with _checking_between_layers(model, check):
+        return source.sequence_after_prompt()
 
 
 def opening_of(model: Any, inputs: Inputs) -> Opening:
@@ -52,13 +66,13 @@ def opening_of(model: Any, inputs: Inputs) -> Opening:
     return Opening(length, ~int.from_bytes(digest.digest()), partial(_run_opening, model, front))
 
 
-def forward_logits(model: Any, inputs: Inputs) -> Generator[Tensor, int, None]:
-    """Yields the [1, vocabulary] logits after the prompt, and after each token that it is sent."""
-    ids, config, arguments = _prepared(model, inputs)
-    output = internals.stock_prefill(model, ids, config, arguments)
+def forward_steps(model: Any, inputs: Inputs, check: Callable[[], None]) -> Iterator[tuple[TokenHistory, Tensor]]:
+    """Yields the text so far and the [1, vocabulary] logits after it. The caller appends a token each time."""
+    with _checking_between_layers(model, check):
+        ids, config, arguments = _prepared(model, inputs)
+        history, output = TokenHistory(ids), internals.stock_prefill(model, ids, config, arguments)
     while True:
-        token = yield output.logits[:, -1].to(torch.float32, copy=True)
-        ids = torch.cat([ids, ids.new_tensor([[token]])], 1)
+        yield history, output.logits[:, -1].to(torch.float32, copy=True)
         arguments = internals.arguments_after(model, output, arguments)
-        step = model.prepare_inputs_for_generation(ids, next_sequence_length=1, **arguments)
+        step = model.prepare_inputs_for_generation(history.tensor(), next_sequence_length=1, **arguments)
         output = model(**step, return_dict=True)

@@ -1,6 +1,6 @@
 """`/v1/chat/completions`."""
 
 from .fields import ChatBody
-from .route import Chats
+from .route import ChatRoute
 
-__all__ = ["ChatBody", "Chats"]
+__all__ = ["ChatBody", "ChatRoute"]

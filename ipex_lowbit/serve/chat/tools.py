@@ -1,12 +1,18 @@
 """The tools of a request, and what counts as a call of one."""
 
 import json
+import re
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from .. import limits
 from ..errors import ApiError
-from ..text.grammars import ANY_OBJECT, Grammar, Grammars, Schema, check_size
+from ..text.grammars import Grammar, Grammars
+from ..text.schemas import ANY_OBJECT, Schema, check_size, types_of
 from .fields import ChatBody
+
+_CALL_HEAD = 120  # A call names its tool within this many characters.
+_NAME_IN_A_CALL = re.compile(r"(?:(?<=[\"'=\[\]])|(?<=call:))[\w.:-]+")
 
 
 class Call(NamedTuple):
@@ -65,12 +71,26 @@ class Tools:
             return None
         return calls
 
-    def grammar(self) -> Grammar:
+    def named_in(self, text: str) -> str | None:
+        """The tool whose name stands where a call would have it."""
+        found = (each[0] for each in _NAME_IN_A_CALL.finditer(text[:_CALL_HEAD]))
+        return next((name for word in found if (name := word.removeprefix("functions.")) in self.schemas), None)
+
+    def for_parser(self) -> list[dict[str, Any]]:
+        """Some spellings have only strings, which the parser casts if a parameter's type stands right there."""
+        tools = []
+        for name, schema in self.schemas.items():
+            listed = properties if isinstance(properties := schema.get("properties"), dict) else {}
+            typed = {key: {"type": types_of(each, schema)} for key, each in listed.items()}
+            tools.append({"name": name, "parameters": {"properties": typed}})
+        return tools
+
+    def grammar(self, names: Collection[str]) -> Grammar:
         """Holds the model to one call. A tool that is not strict takes any arguments if its schema is too much."""
         try:
-            return self._grammars.for_calls(self.schemas)
+            return self._grammars.for_calls({name: self.schemas[name] for name in names})
         except ApiError:
-            return self._grammars.for_calls({name: self._enforceable(each) for name, each in self.schemas.items()})
+            return self._grammars.for_calls({name: self._enforceable(self.schemas[name]) for name in names})
 
     def _enforceable(self, schema: Schema) -> Schema:
         try:

@@ -16,7 +16,7 @@ TopLogprobs = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
 
 
 def _listed(given: Any) -> Any:
-    return [given] if isinstance(given, str) else given
+    return ([given] if given else []) if isinstance(given, str) else given
 
 
 def _few_biases(given: Any) -> Any:

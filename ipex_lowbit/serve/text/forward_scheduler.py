@@ -1,13 +1,13 @@
 """Takes turns among requests to a model that the engine does not serve."""
 
-from collections.abc import Generator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...engine import Request, TokenHistory
-from ...hf.generation.stepwise import Inputs, forward_logits
+from ...hf.generation.stepwise import Inputs, forward_steps
 
 
 class ForwardScheduler:
@@ -18,7 +18,7 @@ class ForwardScheduler:
     def __init__(self, model: Any, max_running: int) -> None:
         self.model, self.max_running = model, max_running
         self.waiting: dict[Request, Inputs] = {}
-        self.running: dict[Request, tuple[Generator[Tensor, int, None], TokenHistory]] = {}
+        self.running: dict[Request, Iterator[tuple[TokenHistory, Tensor]]] = {}
 
     def __len__(self) -> int:
         return len(self.waiting) + len(self.running)
@@ -33,11 +33,10 @@ class ForwardScheduler:
     def step(self) -> None:
         if self.waiting and len(self.running) < self.max_running:
             inputs = self.waiting.pop(request := next(iter(self.waiting)))
-            history = TokenHistory(inputs["input_ids"].to(self.model.device))
-            self.running[request] = forward_logits(self.model, inputs), history
-        for request, (source, history) in list(self.running.items()):
+            self.running[request] = forward_steps(self.model, inputs, request.check_wanted)
+        for request, steps in list(self.running.items()):
             try:
-                logits = source.send(request.tokens[-1]) if request.tokens else next(source)
+                history, logits = next(steps)
                 request.tokens += request.sampler.choose(request.sampler.scores(history, logits))
                 history.append(request.tokens[-1:])
                 if request.is_finished(history):

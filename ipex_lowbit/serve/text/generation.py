@@ -1,6 +1,7 @@
 """One run of the model over one prompt, as the model's thread sees it."""
 
 import asyncio
+import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from ...engine import Opening
 from ...hf.generation.stepwise import Inputs
+from ..errors import Abandoned
 from .decoding import TextStream, Vocabulary
 from .fields import GenerationBody
 from .grammars import Grammar
@@ -38,7 +40,7 @@ class Piece(NamedTuple):
 
 
 @dataclass
-class Task:
+class TextTask:
     prompt: Prompt
     body: GenerationBody
     choice: int
@@ -54,11 +56,14 @@ class Task:
 class Generation:
     """Turns a task's tokens into pieces, which the event loop reads from `queue`."""
 
-    task: Task
+    task: TextTask
     vocabulary: Vocabulary
     end_tokens: Collection[int]
     queue: asyncio.Queue[list[Piece] | Exception] = field(default_factory=asyncio.Queue)
+    start: float = field(default_factory=time.perf_counter)
+    cached_tokens: int = 0
     count: int = 0
+    is_wanted: bool = True
 
     def __post_init__(self) -> None:
         self.loop = asyncio.get_running_loop()
@@ -74,11 +79,24 @@ class Generation:
         spellings = (data if each == token else self.vocabulary[each] for each in tokens)
         return Logprob(data, float(self._logprobs[token]), tuple(map(Logprob, spellings, values)))
 
+    def _is_hidden(self, token: int) -> bool:
+        """A special token is no text, unless a parser or a stop string looks for it."""
+        name = self.vocabulary.special.get(token)
+        return (
+            name is not None
+            and token not in self.task.shown_tokens
+            and not any(name in stop for stop in self.task.body.stop)
+        )
+
+    def check_wanted(self) -> None:
+        if not self.is_wanted:
+            raise Abandoned
+
     def add(self, token: int) -> list[Piece]:
         """Returns the pieces that are to be handed over now."""
         task, self.count = self.task, self.count + 1
         is_end = token in self.end_tokens and not (task.body.ignore_eos and task.grammar is None)
-        is_hidden = is_end or (token in self.vocabulary.special and token not in task.shown_tokens)
+        is_hidden = is_end or self._is_hidden(token)
         data = self.vocabulary.as_first(token) if task.starts_text and self.count == 1 else self.vocabulary[token]
         is_full = self.count >= task.max_tokens
         text = self._text.add(b"" if is_hidden else data, is_end or is_full)

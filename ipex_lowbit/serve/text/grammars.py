@@ -12,64 +12,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import limits
 from ..errors import ApiError
+from .schemas import Schema, narrowed
 
-Schema = dict[str, Any]
 # With free white space a small model may never come to the next value.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_OPEN_ENDED = {"patternProperties", "minProperties"}
 _QUOTED_GRAMMAR = re.compile(r"^at \d+\(\d+\): |\n\s*\d+ \| .*|<non-verbose/>", re.DOTALL)
 # Otherwise llguidance spells out all the text that must follow, and a pattern can ask for gigabytes of it.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
-ANY_OBJECT = {"type": "object"}
 
 
-def check_size(schema: Schema, param: str) -> int:
-    """Returns its bytes. llguidance follows references by recursion, which only the count of objects bounds."""
-    if (size := len(json.dumps(schema, ensure_ascii=False).encode())) > limits.SCHEMA_BYTES:
-        raise ApiError(f"The schema in '{param}' is larger than the limit of {limits.SCHEMA_BYTES >> 10} KiB.", param)
-    level: list[Any] = [schema]
-    objects = 0
-    for _ in range(limits.SCHEMA_DEPTH):
-        objects += sum(isinstance(each, dict) for each in level)
-        below = (value for each in level for value in (each.values() if isinstance(each, dict) else each))
-        level = [value for value in below if isinstance(value, dict | list)]
-    if level:
-        raise ApiError(f"The schema in '{param}' is nested deeper than the limit of {limits.SCHEMA_DEPTH}.", param)
-    if objects > limits.SCHEMA_OBJECTS:
-        raise ApiError(f"The schema in '{param}' has more than the limit of {limits.SCHEMA_OBJECTS} objects.", param)
-    return size
-
-
-def _closed(schema: Any) -> Any:
-    """Forbids the keys that an object's schema neither lists nor mentions. A model would go on inventing them."""
-    if isinstance(schema, list):
-        return list(map(_closed, schema))
-    if not isinstance(schema, dict):
-        return schema
-    closed = dict(schema)
-    for name, value in schema.items():
-        if name in ("items", "prefixItems", "anyOf", "additionalProperties"):
-            closed[name] = _closed(value)
-        elif name in ("properties", "$defs", "definitions") and isinstance(value, dict):
-            closed[name] = {key: _closed(each) for key, each in value.items()}
-    listed, required = schema.get("properties"), schema.get("required", [])
-    if isinstance(listed, dict) and isinstance(required, list) and not schema.keys() & _OPEN_ENDED:
-        closed.setdefault("additionalProperties", not set(map(str, required)) <= listed.keys())
-    return closed
-
-
-def _combines_objects(value: Any) -> bool:
-    """Whether one object may take its keys from several schemas."""
-    if isinstance(value, dict):
-        is_mixed = "allOf" in value or ("properties" in value and bool(value.keys() & {"$ref", "anyOf", "oneOf"}))
-        return is_mixed or any(map(_combines_objects, value.values()))
-    return isinstance(value, list) and any(map(_combines_objects, value))
-
-
-def _json_rule(schema: Schema) -> str:
-    return f"%json {json.dumps((schema if _combines_objects(schema) else _closed(schema)) | {'x-guidance': _LAYOUT})}"
+def _json_rule(schema: Schema, param: str) -> str:
+    return f"%json {json.dumps(narrowed(schema, param) | {'x-guidance': _LAYOUT})}"
 
 
 def call_opening(name: str) -> str:
@@ -126,12 +80,12 @@ class Grammars:
         return Grammar(matcher, param)
 
     def for_schema(self, schema: Schema, param: str) -> Grammar:
-        return self._compile(f"start: {_json_rule(schema)}", param)
+        return self._compile(f"start: {_json_rule(schema, param)}", param)
 
     def for_calls(self, schemas: Mapping[str, Schema]) -> Grammar:
         """One call of any of the tools, whose schemas are given by their names."""
         calls = [f'{json.dumps(call_opening(name))} arguments_{number} "}}"' for number, name in enumerate(schemas)]
-        rules = [f"arguments_{number}: {_json_rule(schema)}" for number, schema in enumerate(schemas.values())]
+        rules = [f"arguments_{number}: {_json_rule(schema, 'tools')}" for number, schema in enumerate(schemas.values())]
         return self._compile("\n".join([f"start: {' | '.join(calls)}", *rules]), "tools")
 
     def accepts(self, grammar: Grammar, text: str) -> bool:

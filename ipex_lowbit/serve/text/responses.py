@@ -11,7 +11,7 @@ from starlette.responses import Response
 
 from ..events import EventStream, SendEvent
 from .fields import GenerationBody
-from .generator import Usage
+from .model import Usage
 
 Json = dict[str, Any]
 # It makes one choice. If it is given a function to send them with, it sends its parts and returns nothing of use.

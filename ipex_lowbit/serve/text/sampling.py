@@ -20,9 +20,10 @@ _COLDEST = 1e-4  # Below this temperature the best token is taken, since the sco
 class _Penalties:
     """OpenAI's biases and penalties. The penalties count the new tokens only."""
 
-    def __init__(self, body: GenerationBody, biases: dict[int, float], prompt_length: int) -> None:
+    def __init__(self, body: GenerationBody, prompt_length: int) -> None:
         self.body, self.prompt_length = body, prompt_length
-        self.tokens, self.biases = torch.tensor(list(biases), dtype=torch.long), torch.tensor(list(biases.values()))
+        self.tokens = torch.tensor(list(map(int, body.logit_bias)), dtype=torch.long)
+        self.biases = torch.tensor(list(body.logit_bias.values()))
 
     def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
         seen, counts = ids[0, self.prompt_length :].cpu().unique(return_counts=True)
@@ -37,18 +38,20 @@ class Sampling:
     def __init__(self, model: Any, tokenizer: Any, vocabulary: int) -> None:
         self.model, self.vocabulary = model, vocabulary
         self.config, _ = internals.settled_config(model, None, {"do_sample": True, "num_beams": 1})
-        self.config.min_length = self.config.min_new_tokens = self.config.forced_eos_token_id = None
-        self.config.forced_bos_token_id = self.config.encoder_no_repeat_ngram_size = None
+        self.config.forced_eos_token_id = None  # It goes with a length that is not the request's.
         _, ends = internals.special_tokens(self.config)
         # A fine-tuned model's config often lacks the token with which its chat template ends a turn.
         self.end_tokens = {*([] if ends is None else ends.flatten().tolist()), tokenizer.eos_token_id} - {None}
 
-    def biases(self, body: GenerationBody) -> dict[int, float]:
+    def check(self, body: GenerationBody) -> None:
         for key in body.logit_bias:
             if not (key.isascii() and key.isdigit() and len(key) < 10 and int(key) < self.vocabulary):
                 message = f"The keys of 'logit_bias' are token ids from 0 to {self.vocabulary - 1}, not {key!r}."
                 raise ApiError(message, "logit_bias")
-        return {int(key): bias for key, bias in body.logit_bias.items()}
+
+    def text_start(self, prompt: list[int]) -> int:
+        """How many tokens a logits processor sees before the new ones. A decoder has only its start token."""
+        return 1 if self.model.config.is_encoder_decoder else len(prompt)
 
     def is_greedy(self, body: GenerationBody) -> bool:
         return (self.config.temperature if body.temperature is None else body.temperature) < _COLDEST
@@ -69,9 +72,12 @@ class Sampling:
         config.do_sample = not self.is_greedy(body)
         if last:  # A ban of the config's could leave a grammar no token.
             config.no_repeat_ngram_size = config.bad_words_ids = config.suppress_tokens = None
+            config.min_length = config.min_new_tokens = None
         has_penalties = body.logit_bias or body.frequency_penalty or body.presence_penalty
-        own = [*first, *([_Penalties(body, self.biases(body), len(prompt))] if has_penalties else []), *last]
-        stock = internals.logits_processors(self.model, config, torch.tensor([prompt], device=device))
+        own = [*first, *([_Penalties(body, self.text_start(prompt))] if has_penalties else []), *last]
+        stock = internals.logits_processors(
+            self.model, config, torch.tensor([prompt], device=device), self.text_start(prompt)
+        )
         sampler = sampler_of([*own, *stock], config.do_sample, self.vocabulary, device.type == "cpu", False)
         sampler.generator = torch.Generator(device)
         if body.seed is None:

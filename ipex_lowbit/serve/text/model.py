@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 import torch
 
-from ...engine import Request, Sampler, Scheduler, TokenHistory
+from ...engine import Request, Scheduler, TokenHistory
 from ...errors import FallbackWarning, Unsupported
 from ...fusion.model import model_plan
 from ...prompts import Prompter
@@ -23,7 +23,7 @@ from ..options import Options
 from ..worker import Worker
 from .decoding import Vocabulary
 from .forward_scheduler import ForwardScheduler
-from .generation import Generation, Piece, Task
+from .generation import Generation, Piece, TextTask
 from .grammars import Grammars, Mask
 from .mail import Mail
 from .sampling import Sampling
@@ -64,12 +64,12 @@ def _scheduler_for(model: Any, options: Options) -> Scheduler | ForwardScheduler
     )
 
 
-async def _pieces_of(generation: Generation, request: Request, usage: Usage) -> AsyncIterator[Piece]:
+async def _pieces_of(generation: Generation, usage: Usage) -> AsyncIterator[Piece]:
     while True:
         if isinstance(pieces := await generation.queue.get(), Exception):
             raise pieces
         if not usage.completion_tokens:
-            usage.cached_tokens = request.cached_tokens
+            usage.cached_tokens = generation.cached_tokens
         for piece in pieces:
             usage.completion_tokens += 1
             yield piece
@@ -77,8 +77,8 @@ async def _pieces_of(generation: Generation, request: Request, usage: Usage) -> 
             return
 
 
-class Generator:
-    """The methods that take a `Request` run on the model's thread, and so does `_step`."""
+class TextModel:
+    """Its private methods run on the model's thread."""
 
     def __init__(self, model: Any, prompter: Prompter, options: Options, worker: Worker, metrics: Metrics) -> None:
         self.model, self.prompter, self.worker, self.metrics = model, prompter, worker, metrics
@@ -95,6 +95,7 @@ class Generator:
             raise ValueError("--kv-memory is too small for any request")
         self.context = chosen_context(options.context, most, cause)
         self._mail, self._is_stepping = Mail(), False
+        self._requests: dict[Generation, Request] = {}
         metrics.running.set_function(lambda: len(scheduler.running))
         metrics.waiting.set_function(lambda: len(scheduler.waiting))
         metrics.prefix_cache_bytes.set_function(lambda: scheduler.prefixes.nbytes if scheduler.prefixes else 0)
@@ -105,7 +106,7 @@ class Generator:
 
     def room_after(self, prompt: list[int], asked: int | None, param: str, limit_param: str) -> int:
         """The most new tokens that a request may get."""
-        room = self.context - (1 if self.model.config.is_encoder_decoder else len(prompt))
+        room = self.context - self.sampling.text_start(prompt)
         limit = f"The maximum context length is {self.context} tokens, and '{param}' has {len(prompt)}"
         if room < 1 or len(prompt) > self.context:
             raise too_long(f"{limit}.", param)
@@ -114,47 +115,56 @@ class Generator:
         return asked or room
 
     @contextlib.contextmanager
-    def generating(self, task: Task, usage: Usage) -> Iterator[AsyncIterator[Piece]]:
+    def generating(self, task: TextTask, usage: Usage) -> Iterator[AsyncIterator[Piece]]:
         """The task leaves the batch with the block, however that ends."""
-        generation, start = Generation(task, self.vocabulary, self.sampling.end_tokens), time.perf_counter()
-        request = Request(task.prompt.ids, Sampler(), bool, opening=task.prompt.opening)
-        self.worker.post(partial(self._add, request, generation, start))
+        generation = Generation(task, self.vocabulary, self.sampling.end_tokens)
+        self.worker.post(partial(self._add, generation))
         try:
-            yield _pieces_of(generation, request, usage)
+            yield _pieces_of(generation, usage)
         finally:
-            self.worker.post(partial(self._remove, request))
+            generation.is_wanted = False
+            self.worker.post(partial(self._remove, generation))
 
-    def _add(self, request: Request, generation: Generation, start: float) -> None:
-        task, body, prompt = generation.task, generation.task.body, request.prompt
-        request.is_finished = partial(self._take_token, request, generation, start)
-        request.on_error = partial(self._mail.add, generation)
-        request.is_repeatable = body.seed is not None or self.sampling.is_greedy(body)
+    def _request_for(self, generation: Generation) -> Request:
+        task, prompt = generation.task, generation.task.prompt.ids
+        first = [] if task.top_logprobs is None else [generation.note_logits]
+        last = [] if task.grammar is None else [Mask(task.grammar, self.sampling.text_start(prompt))]
         ends = [place + 1 for place, token in enumerate(prompt) if token in self.sampling.end_tokens]
-        request.message_ends = ends[:1] + ends[-1:]
+        return Request(
+            prompt,
+            self.sampling.sampler(task.body, prompt, task.choice, first, last),
+            partial(self._take_token, generation),
+            opening=task.prompt.opening,
+            is_repeatable=task.body.seed is not None or self.sampling.is_greedy(task.body),
+            message_ends=ends[:1] + ends[-1:],
+            on_error=partial(self._mail.add, generation),
+            check_wanted=generation.check_wanted,
+        )
+
+    def _add(self, generation: Generation) -> None:
         try:
-            first = [] if task.top_logprobs is None else [generation.note_logits]
-            last = [] if task.grammar is None else [Mask(task.grammar, len(prompt))]
-            request.sampler = self.sampling.sampler(body, prompt, task.choice, first, last)
+            request = self._requests[generation] = self._request_for(generation)
             if isinstance(self.scheduler, Scheduler):
                 self.scheduler.add(request)
             else:
-                self.scheduler.add(request, task.prompt.inputs)
+                self.scheduler.add(request, generation.task.prompt.inputs)
         except Exception as error:
-            request.on_error(error)
+            self._mail.add(generation, error)
         self._mail.deliver()  # The next step may be a long one.
         if not self._is_stepping:
             self._is_stepping = True
             self.worker.post(self._step)
 
-    def _remove(self, request: Request) -> None:
-        self.scheduler.remove(request)
-        request.is_finished = bool  # Without the cycle its images are freed at once.
+    def _remove(self, generation: Generation) -> None:
+        if request := self._requests.pop(generation, None):
+            self.scheduler.remove(request)
 
-    def _take_token(self, request: Request, generation: Generation, start: float, history: TokenHistory) -> bool:
+    def _take_token(self, generation: Generation, history: TokenHistory) -> bool:
         if not generation.count:
-            self.metrics.first_token_seconds.observe(time.perf_counter() - start)
-            self.metrics.prompt_tokens.inc(len(request.prompt))
-            self.metrics.cached_tokens.inc(request.cached_tokens)
+            generation.cached_tokens = self._requests[generation].cached_tokens
+            self.metrics.first_token_seconds.observe(time.perf_counter() - generation.start)
+            self.metrics.prompt_tokens.inc(len(generation.task.prompt.ids))
+            self.metrics.cached_tokens.inc(generation.cached_tokens)
         self.metrics.generated_tokens.inc()
         if pieces := generation.add(history.latest[0]):
             self._mail.add(generation, pieces)
@@ -166,10 +176,10 @@ class Generator:
             self.scheduler.step()
         except Exception as error:
             # No text has taken a token. The likely cause is a lack of memory, so the others go on without the newest.
-            newest = next(reversed(self.scheduler.running or self.scheduler.waiting))
-            assert newest.on_error is not None
-            self.scheduler.remove(newest)
-            newest.on_error(error)
+            for newest in list(self.scheduler.running or self.scheduler.waiting)[-1:]:
+                assert newest.on_error is not None
+                self.scheduler.remove(newest)
+                newest.on_error(error)
         self._mail.deliver_if_due()
         self._is_stepping = bool(self.scheduler)
         if self._is_stepping:
