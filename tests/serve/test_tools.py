@@ -79,6 +79,7 @@ DIALECTS = {
     ),
     "lfm2": (("", "", LFM2), "", "", PYTHON_CALL),
     "granite": (("", "", ["<|tool_call|>"]), "", "", f"<|tool_call|>[{CALL}]"),
+    "granite-small": (("", "", ["<|tool_call|>"]), "", "", f"<tool_call>[{CALL}]"),
     "mistral-v3": (('[TOOL_CALLS][{"name": "NAME", ARGUMENTS', "", ["[TOOL_CALLS]"]), "", "", f"[TOOL_CALLS][{CALL}]"),
     "mistral": (
         ("[TOOL_CALLS]NAME[ARGS]ARGUMENTS", "[THINK]", ["[ARGS]"]),

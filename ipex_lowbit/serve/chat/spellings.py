@@ -81,9 +81,9 @@ CALL_SPELLINGS = [
         "<|tool_call_start|>",
         _write_python,
     ),
-    CallSpelling(  # Granite 3
+    CallSpelling(  # Granite 3, whose small models often write the plain tag.
         r'<\|tool_call\|>\s*\[\{"name": "probe"',
-        {"open_pattern": rf"{_SPACE}<\|tool_call\|>", "content": "json"},
+        {"open_pattern": rf"{_SPACE}(?:<\|tool_call\|>|<tool_call>)", "close": "</tool_call>", "content": "json"},
         "<|tool_call|>",
         lambda functions: f"<|tool_call|>{_as_json(functions)}",
     ),

@@ -107,5 +107,7 @@ def _description(tools: list[Json]) -> str:
     functions = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     example = write_tagged([{"name": "NAME OF THE FUNCTION", "arguments": {"PARAMETER": "VALUE"}}])
     return (
-        f"You have these functions:\n{functions}\n\nIf one of them helps you to answer, call it like this:\n{example}\n"
+        f"You may call these functions:\n{functions}\n\nTo call one, write:\n{example}\n"
+        "Call a function only when the user's request needs it. Otherwise, and once you have its result, answer in "
+        "plain words.\n"
     )
