@@ -3,6 +3,7 @@
 import argparse
 import random
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -119,6 +120,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     add_peer_flags(parser)
     args = parser.parse_args()
+    warnings.filterwarnings("ignore", "deprecated")  # The openai client says so of plain completions.
     args.peers = peers_of(parser, args)
     for name in args.only:
         if rows := list(suites[name](args)):
