@@ -65,6 +65,8 @@ PROMPT_ARGUMENTS = {
     *("inputs_embeds", "token_type_ids", "mm_token_type_ids", "image_grid_thw", "video_grid_thw", "second_per_grid_ts"),
     *("image_position_ids", "video_position_ids"),
 }
+# A processor's outputs that have an entry for each token.
+PER_TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "cross_attention_mask")
 # Whisper's own `generate` runs the shared one on each segment of the audio.
 _WHISPER_GENERATION = "transformers.models.whisper.generation_whisper"
 _LOOP_METHODS = ("generate", "_sample", "_assisted_decoding", "_prefill", "_update_model_kwargs_for_generation")

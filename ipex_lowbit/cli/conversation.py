@@ -14,8 +14,7 @@ from torch import Tensor
 from transformers import MaxTimeCriteria, StoppingCriteriaList, TextStreamer
 
 from ..prompts import Prompter, as_rgb
-
-_PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "cross_attention_mask")
+from ..transformers_internals import PER_TOKEN_INPUTS
 
 
 def open_image(path: str) -> Image.Image:
@@ -126,7 +125,7 @@ class Conversation:
             raise ValueError("the prompt is empty")
         if cached := 0 if has_new_images else self._rewind(ids):  # The images are in the cache.
             return (
-                {name: each for name, each in inputs.items() if name in _PER_TOKEN} | {"cache": self.cache},
+                {name: each for name, each in inputs.items() if name in PER_TOKEN_INPUTS} | {"cache": self.cache},
                 ids,
                 cached,
             )

@@ -1,6 +1,5 @@
 """Makes one vector of a text's hidden states, as the model's sentence-transformers modules say."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +10,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import Tensor
 
+from ..hf.config_file import read_json
 from ..hf.sentence_files import SentenceFiles
 
 # Each takes [tokens, width]. An older config has a flag for each, and their vectors are joined in this order.
@@ -26,10 +26,7 @@ _ACTIVATIONS = {"Identity": lambda x: x, "Tanh": torch.tanh, "ReLU": F.relu, "GE
 
 
 def _read(path: Path) -> dict[str, Any]:
-    settings = json.loads(path.read_bytes()) if path.exists() else {}
-    if not isinstance(settings, dict):
-        raise ValueError(f"{path} is not a JSON object")
-    return settings
+    return read_json(path) if path.exists() else {}
 
 
 def _modes(config: dict[str, Any]) -> list[str]:

@@ -14,7 +14,6 @@ from ...engine import Opening, Sequence, TokenHistory
 from .logits import LogitsSource
 
 Inputs = dict[str, Tensor]  # What a processor makes of one prompt.
-_PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 _ONE_PLAIN_ROW = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True, "cache_implementation": None}
 
 
@@ -58,7 +57,7 @@ def opening_of(model: Any, inputs: Inputs) -> Opening:
     length = int((ids == model.config.image_token_id).nonzero().max()) + 2
     if length >= len(ids):
         raise ValueError("The prompt ends with an image. Put some text after it.")
-    front = {name: value[:, :length] if name in _PER_TOKEN else value for name, value in inputs.items()}
+    front = {name: value[:, :length] if name in internals.PER_TOKEN_INPUTS else value for name, value in inputs.items()}
     digest = hashlib.sha256()
     for name, value in front.items():
         digest.update(f"{name}{value.shape}".encode())
